@@ -17,6 +17,7 @@ struct Arguments {
     bool whole_panels; // A plain weight that one box of the TMA can fetch, panel after panel.
     bool only_bias;    // Nothing else to finish, and a 16-bit output.
     bool vector_out;   // A 16-bit output whose half panels are aligned 16-byte pieces.
+    uint16_t pace;     // Cycles between a block's first requests for weights (producers.cuh).
     tmm_cuda_schedule schedule;
     tmm_block_layout block;
     tmm_access weight_access, x_access;

@@ -15,7 +15,8 @@ struct Epilogue {
     static constexpr bool SCALED =
         ENCODING == TMM_ENCODING_FP8 || ENCODING == TMM_ENCODING_FP8_BLOCKS;
     static constexpr int COUNT = 4 * GROUPS;
-    static constexpr bool EARLY_RESIDUAL = GROUPS == 1; // Others have no registers to keep it in.
+    static constexpr bool EARLY_RESIDUAL = GROUPS == 1;  // Others have no registers to keep it in.
+    static constexpr bool EARLY_ADDRESSES = GROUPS <= 4; // Likewise.
 
     int batch, token, column; // Of the lane's first sum.
     int tokens[2];            // How many there are from `token` on, in each half of the output.
@@ -31,8 +32,7 @@ struct Epilogue {
           column(tile.first_row() + panel * TMM_HALF_PANEL + threadIdx.x % 32 / 4) {
         tokens[0] = used && column < min(a.half, a.n) ? a.m - token : 0;
         tokens[1] = column + a.half < a.n && !a.gate ? tokens[0] : 0;
-        locate(out, a, a.out);
-        pin(out[0]), pin(out[1]);
+        if (EARLY_ADDRESSES) locate(out, a, a.out), pin(out[0]), pin(out[1]);
         if (SCALED && tokens[0] > 0) factor = static_cast<const float2 *>(a.row_info)[column];
         if (a.bias.dtype != TMM_DTYPE_NONE && tokens[0] > 0) {
             prefetch_line(address_in(a.bias, 0, 0, column));
@@ -75,7 +75,8 @@ struct Epilogue {
         }
     }
 
-    TMM_DEVICE void write(const Arguments &a, const float (&sums)[COUNT]) const {
+    TMM_DEVICE void write(const Arguments &a, const float (&sums)[COUNT]) {
+        if (!EARLY_ADDRESSES) locate(out, a, a.out);
         if (__builtin_expect(a.only_bias || a.out.dtype != TMM_F32, true)) {
             store<T>(a, sums);
         } else {

@@ -70,11 +70,10 @@ TMM_DEVICE uint32_t make_patch(int lane, int quad, int place, uint32_t flip) {
 
 // `high` holds the quads from `first_quad` on, counted through all lanes.
 TMM_DEVICE void apply_patch(uint32_t (&high)[QUADS], uint32_t patch, int first_quad) {
-    const uint32_t flip = (patch & 63) << 1 << (patch >> 3 & 24), quad = (patch >> 8) - first_quad;
+    const uint32_t flip = (patch & 63) << 1 << (patch >> 3 & 24);
+    const uint32_t quads = __funnelshift_lc(0, 1, (patch >> 8) - first_quad); // None past 31.
 #pragma unroll
-    for (int q = 0; q < QUADS; q++) {
-        if (quad == q) high[q] ^= flip;
-    }
+    for (int q = 0; q < QUADS; q++) flip_if(quads & 1 << q, high[q], flip);
 }
 
 TMM_DEVICE void apply_patches(uint32_t (&high)[QUADS], const char *trailer, const uint32_t *spill,
@@ -138,8 +137,10 @@ struct PackedReader {
    private:
     TMM_DEVICE void read_lossless(Fragments &out, const char *unit, int lane) const {
         const char *trailer = unit + TMM_LOSSLESS_BODY_BYTES;
-        // The vote tells ptxas that the warp stays together.
-        const bool patched = __any_sync(~0U, *reinterpret_cast<const uint32_t *>(trailer) != 0);
+        const uint32_t patches = *reinterpret_cast<const uint32_t *>(trailer); // The first two.
+        // The votes tell ptxas that the warp stays together.
+        const bool patched = __any_sync(~0U, patches != 0);
+        const bool several = __any_sync(~0U, patches > 0xFFFF || patches == SPILLED);
         uint32_t codes[STEPS], low[QUADS], high[QUADS];
         read_words(codes, unit, QUADS, lane);
         read_words(low, unit, 0, lane);
@@ -150,7 +151,13 @@ struct PackedReader {
             high[2 * s + 1] = permute_bytes(tables[1].x, tables[1].y, index >> 16) |
                               (codes[s] << 4 & 0x80808080U);
         }
-        if (__builtin_expect(patched, false)) apply_patches(high, trailer, spill, lane * QUADS);
+        if (__builtin_expect(patched, false)) {
+            if (__builtin_expect(several, false)) {
+                apply_patches(high, trailer, spill, lane * QUADS);
+            } else {
+                apply_patch(high, patches, lane * QUADS);
+            }
+        }
 #pragma unroll
         for (int q = 0; q < QUADS; q++) {
             out[fragment_of(q, 0)] = permute_bytes(low[q], high[q], 0x5140);

@@ -58,6 +58,14 @@ TMM_DEVICE uint32_t kept_in_register(uint32_t value) {
     return __shfl_sync(~0U, value, threadIdx.x % 32);
 }
 
+TMM_DEVICE uint32_t cycle() { return static_cast<uint32_t>(clock()); }
+
+// For a cycle that is near: the count wraps around.
+TMM_DEVICE void wait_for_cycle(uint32_t wanted) {
+    while (static_cast<int32_t>(cycle() - wanted) < 0) {
+    }
+}
+
 // Programmatic dependent launch.
 
 TMM_DEVICE void let_next_kernel_start() {
@@ -90,6 +98,12 @@ TMM_DEVICE void store_shared_16(uint32_t shared, float4 v) {
 }
 
 // Written as predicated instructions, since the compiler would branch around each one.
+
+TMM_DEVICE void flip_if(uint32_t wanted, uint32_t &value, uint32_t bits) {
+    asm("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p xor.b32 %0, %0, %2; }"
+        : "+r"(value)
+        : "r"(wanted), "r"(bits));
+}
 
 template <typename Element>
 TMM_DEVICE void store_if(bool wanted, Element *global, Element value) {

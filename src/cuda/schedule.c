@@ -91,7 +91,7 @@ int32_t tmm_cuda_resident_blocks(const tmm_cuda_schedule *s, tmm_encoding encodi
                                  const tmm_device_info *info) {
     const tmm_block_layout block = tmm_cuda_block_layout(s, encoding, m);
     const int32_t registers = s->family == TMM_FAMILY_WGMMA
-                                  ? TMM_WGMMA_REGISTERS(s->tokens)
+                                  ? TMM_WGMMA_REGISTERS(encoding, s->tokens)
                                   : TMM_MMA_REGISTERS(encoding, s->panels, s->tokens);
     const int32_t by_registers = 4 * (TMM_REGISTERS_PER_LANE / registers) / block.warps;
     const int32_t by_memory =

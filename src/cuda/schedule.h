@@ -35,13 +35,15 @@ enum {
 /* Block scales need a second set of sums, and so twice the registers. */
 #define TMM_WGMMA_MAX_TOKENS(encoding) ((encoding) == TMM_ENCODING_FP8_BLOCKS ? 64 : 128)
 
-/* These decide how many blocks share a multiprocessor. */
-#define TMM_MMA_REGISTERS(encoding, panels, tokens) \
-    ((tokens) > 16                         ? 128    \
-     : (encoding) == TMM_ENCODING_LOSSLESS ? 96     \
-     : (panels) * (tokens) > 16            ? 80     \
-                                           : 64)
-#define TMM_WGMMA_REGISTERS(tokens) ((tokens) <= 16 ? 72 : (tokens) <= 64 ? 96 : 128)
+/* These decide how many blocks share a multiprocessor. Too few are far worse than too many: a
+ * spilled register is read back from L2, just before the last stores. */
+#define TMM_MMA_REGISTERS(encoding, panels, tokens)                                       \
+    ((tokens) > 16                                                                  ? 128 \
+     : (encoding) == TMM_ENCODING_LOSSLESS || (encoding) == TMM_ENCODING_FP8_BLOCKS ? 96  \
+     : (tokens) > 8 && ((panels) > 1 || (encoding) == TMM_ENCODING_PLAIN)           ? 80  \
+                                                                                    : 64)
+#define TMM_WGMMA_REGISTERS(encoding, tokens) \
+    ((tokens) > 64 ? 128 : (tokens) > 16 ? 96 : (encoding) == TMM_ENCODING_FP8_BLOCKS ? 72 : 56)
 
 /* How many neighbouring panels have one owner (mailbox.cuh). Two fill a sector of the output. */
 #define TMM_OWNED_RUN(family, splits) ((family) == TMM_FAMILY_WGMMA && (splits) == 2 ? 2 : 1)

@@ -22,7 +22,7 @@ namespace tmm {
 namespace {
 
 template <typename T, tmm_encoding ENCODING, int TOKENS>
-__global__ void __maxnreg__(TMM_WGMMA_REGISTERS(TOKENS))
+__global__ void __maxnreg__(TMM_WGMMA_REGISTERS(ENCODING, TOKENS))
     wgmma_kernel(const __grid_constant__ Arguments a, const __grid_constant__ CUtensorMap x_map,
                  const __grid_constant__ CUtensorMap weight_map) {
     extern __shared__ __align__(1024) char shared[];
@@ -107,6 +107,7 @@ struct WgmmaFamily {
             if (launch.schedule.tokens > TOKENS) return start<2 * TOKENS>(launch);
         }
         Arguments a = make_arguments(launch.schedule, launch.problem);
+        a.pace = pace_of<ENCODING>(a, launch.info.cores);
         CUtensorMap x_map = {}, weight_map = {};
         if (a.x_access == TMM_ACCESS_ROWS) TMM_TRY(map_x(x_map, a, launch));
         if (ENCODING == TMM_ENCODING_PLAIN) TMM_TRY(map_weight(weight_map, a, launch));
