@@ -1,8 +1,10 @@
 """`thinmm generate` and `thinmm bench --decode`."""
 
 import csv
+import dataclasses
 import json
 import types
+from unittest import mock
 
 import checkpoints
 import numpy as np
@@ -55,6 +57,28 @@ def test_json_holds_both_runs_and_their_comparison(device, folder, capsys):
     assert ours["weight_bytes"] < 0.85 * theirs["weight_bytes"]
     assert bool(ours["peak_gpu_bytes"]) == (device == "cuda")
     assert 0 < results["comparison"]["relative_logit_error"] < 0.02
+
+
+@pytest.mark.gpu
+def test_a_gpu_replays_compiled_steps_that_give_the_eager_logits(folder, monkeypatch, capsys):
+    generate, compared = generation.generate, []
+
+    def beside_an_eager_run(model, request, show):
+        eager = generate(model, dataclasses.replace(request, compiled=False), lambda tokens: None)
+        compiled = generate(model, request, show)
+        compared.append(generation.compare(compiled, eager))
+        return compiled
+
+    monkeypatch.setattr(generation, "generate", beside_an_eager_run)
+    words = ["generate", folder, "--prompt", "Hi", "--compare", "--max-new-tokens", "6", "--json"]
+    graph = torch.cuda.CUDAGraph
+    with mock.patch.object(graph, "replay", autospec=True, side_effect=graph.replay) as replays:
+        assert main(words) == 0
+    assert replays.call_count == 2 * 5
+    results = json.loads(capsys.readouterr().out)
+    assert results["compiled"] and len(compared) == 2
+    for found in (*compared, results["comparison"]):
+        assert found["steps_compared"] > 2 and found["relative_logit_error"] < 0.02
 
 
 def test_logits_are_compared_only_up_to_the_first_different_token():
