@@ -30,16 +30,14 @@ static int is_on_current_gpu(const tmm_py_adapter *torch, tmm_device device) {
     return index == device.index;
 }
 
-static PyObject *new_on_current_gpu(const tmm_py_adapter *torch, const tmm_tensor *prototype,
-                                    PyObject *dtype) {
+static PyObject *new_strided(PyObject *empty, const tmm_tensor *prototype, PyObject *dtype) {
     tmm_tensor dense = {.ndim = prototype->ndim};
     for (int32_t i = 0; i < dense.ndim; i++) dense.shape[i] = prototype->shape[i];
     tmm_set_contiguous_strides(&dense);
     PyObject *shape = shape_tuple(&dense, NULL);
     PyObject *strides = shape ? tuple_of(NULL, dense.strides, dense.ndim) : NULL;
     PyObject *tensor =
-        strides ? PyObject_CallFunctionObjArgs(torch->empty_on_gpu, shape, strides, dtype, NULL)
-                : NULL;
+        strides ? PyObject_CallFunctionObjArgs(empty, shape, strides, dtype, NULL) : NULL;
     Py_XDECREF(shape);
     Py_XDECREF(strides);
     return tensor;
@@ -50,7 +48,9 @@ static PyObject *new_torch_tensor(const tmm_tensor *prototype, PyObject *dtype,
                                   const tmm_py_array *like) {
     const tmm_py_adapter *torch = tmm_py_adapter_of(TMM_PY_TORCH);
     const int current = is_on_current_gpu(torch, prototype->device);
-    if (current) return current < 0 ? NULL : new_on_current_gpu(torch, prototype, dtype);
+    if (current) return current < 0 ? NULL : new_strided(torch->empty_on_gpu, prototype, dtype);
+    if (prototype->device.type == TMM_CPU && torch->empty_on_cpu != Py_None)
+        return new_strided(torch->empty_on_cpu, prototype, dtype);
     PyObject *options = NULL;
     if (prototype->dtype != like->tensor.dtype) {
         options = Py_BuildValue("{sO}", "dtype", dtype);

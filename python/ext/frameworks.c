@@ -85,6 +85,8 @@ static int load_torch_extras(tmm_py_adapter *adapter) {
     if (!adapter->new_empty) return -1;
     adapter->detach = PyObject_GetAttrString(adapter->module, "detach");
     if (!adapter->detach) return -1;
+    adapter->empty_on_cpu = PyObject_GetAttrString(adapter->module, "empty_on_cpu");
+    if (!adapter->empty_on_cpu) return -1;
     adapter->empty_on_gpu = PyObject_GetAttrString(adapter->module, "empty_on_gpu");
     if (!adapter->empty_on_gpu) return -1;
     adapter->current_gpu = PyObject_GetAttrString(adapter->module, "current_gpu");

@@ -15,6 +15,7 @@ is_neg = torch.Tensor.is_neg
 new_empty = torch.Tensor.new_empty
 detach = torch.Tensor.detach
 # What Inductor's own code allocates with: an ordinary tensor, in half the time of new_empty.
+empty_on_cpu = getattr(torch._C._dynamo.guards, "_empty_strided_cpu", None)
 empty_on_gpu = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
 current_gpu = getattr(torch._C, "_cuda_getDevice", None)
 
