@@ -1,9 +1,12 @@
 """How fast weights are packed, repacked and unpacked, and how much extra memory packing takes."""
 
 import argparse
+import ctypes
 import statistics
+import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 import figures
 import thinmm
@@ -29,10 +32,25 @@ def gigabytes_a_second(work: Callable[[], object], weight: torch.Tensor) -> str:
     return f"{weight.nbytes / statistics.median(times) / 1e9:.1f}"
 
 
+def resident_bytes(field: str) -> int:
+    return 1024 * int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0])
+
+
+def extra_host_megabytes(weight: torch.Tensor, format: Format) -> str:
+    """By the process's peak resident size, which only Linux can reset."""
+    if sys.platform != "linux":
+        return "-"
+    ctypes.CDLL(None).malloc_trim(0)  # Or freed pages would be reused unseen.
+    Path("/proc/self/clear_refs").write_text("5")
+    before = resident_bytes("VmRSS")
+    packed = thinmm.pack(weight, format, quantize=format == "fp8")
+    return f"{(resident_bytes('VmHWM') - before - packed.nbytes) / 1e6:z.1f}"
+
+
 def extra_megabytes(weight: torch.Tensor, format: Format) -> str:
     """The peak beyond the weight and the result. thinmm gets all its GPU memory from PyTorch."""
     if not weight.is_cuda:
-        return "-"
+        return extra_host_megabytes(weight, format)
     torch.cuda.reset_peak_memory_stats()
     packed = thinmm.pack(weight, format, quantize=format == "fp8")
     extra = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
