@@ -154,14 +154,16 @@ gpu-test: gpu-build
 	PYTHONPATH=python XLA_PYTHON_CLIENT_PREALLOCATE=false $(GPU_PYTHON) -m pytest -m gpu \
 	    $$($(GPU_PYTHON) -c 'import xdist; print("-n $(GPU_WORKERS)")' 2>/dev/null) $(ARGS)
 
-# racecheck is slow, so it gets the three small shapes. On wgmma tactics that split k in two or that
-# multicast it does not return (CUDA 13.0), so it is given none of those.
+# racecheck is slow, so it runs side by side: every tactic on the three small shapes, and those
+# with the largest tile on the last shape.
+RACECHECKS := $(foreach splits,1 2 [34] [5-8], \
+    $(foreach shape,0 1 2,$(shape) 'k$(splits)x') 8 't128_k$(splits)x')
+
 gpu-sanitize: gpu-build
 	$(SANITIZE_GPU) --tool memcheck build/gpu/tests/c/test_cuda
 	$(SANITIZE_GPU) --tool synccheck build/gpu/tests/c/test_cuda
-	$(SANITIZE_GPU) --tool racecheck build/gpu/tests/c/test_cuda 0 '^mma|k[13-8]x'
-	$(SANITIZE_GPU) --tool racecheck build/gpu/tests/c/test_cuda 1 k1x
-	$(SANITIZE_GPU) --tool racecheck build/gpu/tests/c/test_cuda 2 '^mma'
+	printf '%s %s\n' $(RACECHECKS) | \
+	    xargs -L1 -P$(GPU_WORKERS) $(SANITIZE_GPU) --tool racecheck build/gpu/tests/c/test_cuda
 
 gpu-bench: gpu-build
 	PYTHONPATH=python $(GPU_PYTHON) -m thinmm bench $(BENCH_ARGS)

@@ -132,7 +132,8 @@ static int check_tactics(shape s, storage stored, tmm_dtype dtype, const regex_t
         random_twin(TMM_F32, blocks ? (s.n + 127) / 128 : s.n, blocks ? (s.k + 127) / 128 : 1);
     const twin bias = random_twin(dtype, 1, s.n);
     const twin residual = random_twin(dtype, s.m, s.gate ? s.n / 2 : s.n);
-    const twin out = random_twin(TMM_F32, s.m, s.gate ? s.n / 2 : s.n);
+    /* Only a 16-bit output goes through shared memory. */
+    const twin out = random_twin(stored % 2 ? TMM_F32 : dtype, s.m, s.gate ? s.n / 2 : s.n);
     tmm_packed on_host = {0};
     tmm_packed on_device = {0};
     if (stored >= TILED) {
