@@ -3,7 +3,7 @@
 #include <math.h>
 #include <string.h>
 
-enum { FIRST_LAYER = 32, SECOND_LAYER = 16 };
+enum { FIRST_LAYER = 64, SECOND_LAYER = 32 };
 
 #include "cuda/cost_weights.inc"
 
@@ -108,7 +108,15 @@ float tmm_cuda_cost_features(float features[TMM_COST_FEATURES], const tmm_cuda_s
         unit / TMM_WIDE_UNIT_BYTES,
         (float)decoded,
         (float)(plain && !(p->flags & TMM_STATIC_WEIGHT)),
-        (float)(plain && p->k % TMM_CHUNK != 0)};
+        (float)(plain && p->k % TMM_CHUNK != 0),
+        (float)(p->n % (2 * TMM_HALF_PANEL) != 0),
+        limited_log((float)(s->splits * s->sharers)),
+        limited_log((float)s->stages),
+        limited_log(tensor_panels * (float)s->slices),
+        limited_log(weight_bytes / (float)info->cache_bytes),
+        tanhf(8.0F * limited_log(d.load)), /* A few blocks too many cost a second wave. */
+        tanhf(8.0F * limited_log(d.load / d.resident)),
+        (float)layout.panels / (d.row_tiles * panels)};
     memcpy(features, inputs, sizeof inputs);
     return logf(estimate);
 }

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from library import CUDA, FEATURES, PROBLEM, TACTIC, describe
 
-LAYERS = {"first": 32, "second": 16, "last": 1}  # As in cost.c, like the limit.
+LAYERS = {"first": 64, "second": 32, "last": 1}  # As in cost.c, like the limit.
 CORRECTION_LIMIT = 0.7
-STEPS = 30000
+STEPS = 60000
 PROBLEMS_A_STEP = 96
 
 

@@ -1,4 +1,4 @@
-"""Prints trials for time_trials: the table's promising tactics, on random shapes."""
+"""Prints trials for time_trials: promising tactics, on random shapes."""
 
 import argparse
 import csv
@@ -7,12 +7,23 @@ import random
 import sys
 
 import numpy as np
-from library import PROBLEM, ROOT, TACTIC, Integers, describe, every_pair, tactic_table
+from library import (
+    FP8,
+    LOSSLESS,
+    PLAIN,
+    PROBLEM,
+    ROOT,
+    TACTIC,
+    Integers,
+    describe,
+    every_pair,
+    every_tactic,
+    tactic_table,
+)
 
-PLAIN, LOSSLESS, FP8 = 0, 2, 3
-FORMATS_AND_STATIC = [(PLAIN, 1)] * 4 + [(PLAIN, 0)] * 2 + [(LOSSLESS, 1)] * 3 + [(FP8, 1)]
+FORMATS_AND_STATIC = [(PLAIN, 1)] * 3 + [(PLAIN, 0)] * 2 + [(LOSSLESS, 1)] * 3 + [(FP8, 1)] * 2
 BATCH_SIZES = [1, 4, 16, 32, 64, 128] * 5 + [2, 8, 24, 48, 96, 256, 512]
-PROMISING, AT_RANDOM = 14, 2
+TRIALS_A_PROBLEM = 20
 
 
 def benchmark_shapes() -> set[tuple[int, int]]:
@@ -31,37 +42,40 @@ def dimension(source: random.Random, least: int, most: int) -> int:
 
 def random_problems(source: random.Random, shapes: int) -> Integers:
     """None has a shape on which the model is judged."""
-    excluded, problems = benchmark_shapes(), set[tuple[int, ...]]()
+    excluded, problems = benchmark_shapes(), dict[tuple[int, ...], None]()
     while len(problems) < 4 * shapes:
         widths = source.choices([(8, 600), (600, 13_000), (13_000, 160_000)], [12, 73, 15])[0]
         n = dimension(source, *widths) + (source.random() < 0.03)
         k = dimension(source, *source.choice([(256, 24_000), (1500, 9000)]))
         if (n, k) in excluded or n * k > 200e6:
             continue
-        for weights, static in source.choices(FORMATS_AND_STATIC, k=4):
-            problems.add((n, k, weights, source.choice(BATCH_SIZES), static))
-    return np.array(sorted(problems), np.int32)
+        for weights, static in sorted(source.choices(FORMATS_AND_STATIC, k=4)):
+            problems[n, k, weights, source.choice(BATCH_SIZES), static] = None
+    return np.array(list(problems), np.int32)
 
 
-def worth_timing(source: random.Random, problem: Integers, table: Integers) -> Integers:
-    trials = every_pair(problem[None], table)
+def worth_timing(source: random.Random, trials: Integers, doubt: float) -> Integers:
+    """The best by today's model, once noise of deviation `doubt` has given the others a chance."""
     features, _, predicted = describe(trials)
-    distinct = np.unique(features, axis=0, return_index=True)[1]
-    plausible = [i for i in distinct if predicted[i] < predicted.min() + 0.7]
-    ranked = sorted(plausible, key=predicted.__getitem__)
-    others = ranked[PROMISING:]
-    return trials[ranked[:PROMISING] + source.sample(others, min(AT_RANDOM, len(others)))]
+    plausible = np.flatnonzero(predicted < predicted.min() + 0.5)
+    distinct = {features[i].tobytes(): i for i in plausible}.values()
+    ranked = sorted(distinct, key=lambda i: predicted[i] + source.gauss(0, doubt))
+    return trials[ranked[:TRIALS_A_PROBLEM]]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--shapes", type=int, default=500)
+    parser.add_argument("--explore", action="store_true", help="try tactics outside the table too")
+    parser.add_argument("--doubt", type=float, default=0.03, help="the model's relative error")
     arguments = parser.parse_args()
-    source, table = random.Random(arguments.seed), tactic_table()
+    source = random.Random(arguments.seed)
+    tactics = every_tactic() if arguments.explore else tactic_table()
     print(",".join(PROBLEM + TACTIC))
     for problem in random_problems(source, arguments.shapes):
-        np.savetxt(sys.stdout, worth_timing(source, problem, table), "%d", ",")
+        trials = worth_timing(source, every_pair(problem[None], tactics), arguments.doubt)
+        np.savetxt(sys.stdout, trials, "%d", ",")
 
 
 if __name__ == "__main__":
