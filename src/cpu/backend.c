@@ -57,26 +57,33 @@ static bool tactic_fits(int32_t tactic, const tmm_problem *problem, const tmm_de
            (row->walk != TMM_WALK_COLUMNS || problem->packed.format == TMM_FORMAT_PLAIN);
 }
 
-static tmm_walk best_walk(const tmm_problem *problem) {
+static bool is_transposed(const tmm_problem *problem) {
     const tmm_operand *const weight = &problem->weight;
-    const bool is_transposed =
-        problem->packed.format == TMM_FORMAT_PLAIN && problem->n > TMM_TILE &&
-        llabs(weight->row_stride) < llabs(weight->column_stride) && weight->column_stride != 1;
-    if (is_transposed) return TMM_WALK_COLUMNS;
-    /* The outer kernel pays for interleaving x, and for the idle lanes of its last group. */
-    const int64_t m = problem->m;
-    const bool fills_groups = m > 2 * TMM_OUTER_GROUP || 8 * m >= 7 * round_up(m, TMM_OUTER_GROUP);
-    const bool is_invariant = problem->flags & TMM_BATCH_INVARIANT;
-    return fills_groups && problem->n >= 128 && !is_invariant ? TMM_WALK_OUTER : TMM_WALK_ROWS;
+    return problem->packed.format == TMM_FORMAT_PLAIN && problem->n > TMM_TILE &&
+           llabs(weight->row_stride) < llabs(weight->column_stride) && weight->column_stride != 1;
 }
 
-/* The best level's kernel for the best walk, or else its row kernel. */
+/* The outer kernel pays for interleaving x, and for the idle lanes of its last group. Without a dot
+ * product it also stores the widened weight, which takes a second group to repay. */
+static bool outer_is_faster(const tmm_problem *problem, const tmm_kernels *kernels) {
+    const int64_t m = problem->m;
+    const bool widens = kernels->term_bytes == sizeof(float);
+    if (widens && (m <= TMM_OUTER_GROUP || problem->n <= 128)) return false;
+    const bool fills_groups = m > 2 * TMM_OUTER_GROUP || 8 * m >= 7 * round_up(m, TMM_OUTER_GROUP);
+    return fills_groups && problem->n >= 128;
+}
+
+static bool suits(const tactic_row *row, const tmm_problem *problem) {
+    if (row->walk == TMM_WALK_ROWS) return true;
+    if (is_transposed(problem)) return row->walk == TMM_WALK_COLUMNS;
+    return row->walk == TMM_WALK_OUTER && !(problem->flags & TMM_BATCH_INVARIANT) &&
+           outer_is_faster(problem, row->kernels);
+}
+
+/* The best level's kernel for such a problem, or else its row kernel. */
 static int32_t choose_tactic(const tmm_problem *problem, const tmm_device_info *info) {
-    const tmm_walk walk = best_walk(problem);
     int32_t tactic = TACTIC_COUNT - 1;
-    while (!tactic_fits(tactic, problem, info) ||
-           (tactics[tactic].walk != walk && tactics[tactic].walk != TMM_WALK_ROWS))
-        tactic--;
+    while (!tactic_fits(tactic, problem, info) || !suits(&tactics[tactic], problem)) tactic--;
     return tactic;
 }
 

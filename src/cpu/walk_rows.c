@@ -8,11 +8,13 @@
  * same order.
  */
 #include "cpu/gather.h"
+#include "cpu/kernels/inline.h"
 #include "cpu/multiply.h"
 #include "cpu/transpose.h"
 
 /* This much of x stays in the level 2 cache while every tile of a block passes. */
 #define RESIDENT_X_BYTES (256 * 1024)
+#define HEAD_BYTES 256
 
 typedef struct walk {
     const tmm_panel *panel;
@@ -90,6 +92,15 @@ static uintptr_t next_chunk(const walk *state, int64_t tile, int64_t end, slab c
     return (uintptr_t)state->weights + (uintptr_t)offset;
 }
 
+/* The kernels fetch ahead of themselves, which leaves the start of the block's streams. */
+static void fetch_heads(const walk *state) {
+    for (uintptr_t offset = 0; offset < HEAD_BYTES; offset += TMM_CACHE_LINE) {
+        for (int r = 0; r < TMM_TILE; r++) {
+            prefetch((uintptr_t)(state->weights + row_of(state, 0, r) * state->row_bytes) + offset);
+        }
+    }
+}
+
 static void multiply_tile(walk *state, int64_t index, slab columns) {
     const tmm_panel *const panel = state->panel;
     tmm_row_tile *const tile = &state->tile;
@@ -149,6 +160,7 @@ void tmm_walk_rows(const tmm_panel *panel, const tmm_block *block) {
         state.weights = packed_at(&problem->packed, block->first * state.row_bytes);
         state.step_bytes = state.row_bytes / ceil_div(problem->k, TMM_STEP);
     }
+    fetch_heads(&state);
 
     state.is_strided =
         problem->packed.format == TMM_FORMAT_PLAIN && problem->weight.column_stride != 1;
