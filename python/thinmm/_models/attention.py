@@ -1,7 +1,7 @@
 """What a fused attention module's original `forward` gets as `self`.
 
-When one token attends to a static cache, transformers copies each key and value head once for
-every query head that shares it. The stand-in names an attention function that reads them in place.
+When one token attends to its cache, transformers may copy or reread each key and value head for
+every query head that shares it. The stand-in names an attention function that reads them once.
 In a compiled step on a GPU every launch costs over a microsecond, so the rest here saves launches.
 """
 
@@ -62,15 +62,17 @@ def _attend(
 ) -> Any:
     """q is [batch, heads, 1, d], k and v [batch, shared heads, cache, d]."""
     is_plain = not options.get("dropout") and options.get("position_bias") is None
-    if mask is None or mask.ndim != 4 or mask.shape[1] != 1 or not is_plain:
+    # Without a mask, a GPU has a kernel of its own for shared heads.
+    gains = q.is_cpu if mask is None else mask.ndim == 4 and mask.shape[1] == 1
+    if not gains or not is_plain:
         from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
         return ALL_ATTENTION_FUNCTIONS["sdpa"](module.real, q, k, v, mask, **options)
-    batch, heads, _, width = q.shape
+    (batch, heads, _, width), length = q.shape, k.shape[2]
     # The query heads that share a key head are taken as so many tokens of that head.
     grouped = q.reshape(batch, k.shape[1], -1, width)
     scale = options.get("scaling") or width**-0.5
-    if is_compiled_for_gpu(q) and batch == 1 and k.shape[2] <= _LONGEST_REDUCTION:
+    if mask is not None and is_compiled_for_gpu(q) and batch == 1 and length <= _LONGEST_REDUCTION:
         values = attend_by_reductions(grouped, k, v, mask, scale)
     else:
         values = torch.nn.functional.scaled_dot_product_attention(grouped, k, v, mask, scale=scale)

@@ -135,27 +135,29 @@ class Embedding(Layer):
         return super().forward(input)  # type: ignore[no-any-return]
 
 
-def serves(layer: Layer, x: Tensor) -> bool:
-    """Whether thinmm can multiply `x` by the layer's store with nothing for PyTorch to do."""
-    operands, parameters = layer._operands, layer._parameters
-    weight, bias = parameters.get("weight"), parameters.get("bias")
-    if weight is None or weight is not operands.weight or bias is not operands.bias:
+def serve(layers: Sequence[Layer], x: Tensor) -> bool:
+    """Whether thinmm can multiply `x` by each layer's store with nothing for PyTorch to do."""
+    if type(x) is not Tensor or x.layout != torch.strided or x.is_nested:
         return False
-    if type(x) is not Tensor or x.dtype != operands.dtype or x.dtype != weight.dtype:
+    dtype, device, kind = x.dtype, x.device, "cuda" if x.is_cuda else "cpu"
+    if torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) != dtype:
         return False
-    if x.device != weight.device or x.layout != torch.strided or x.is_nested:
-        return False
-    device = "cuda" if x.is_cuda else "cpu"
-    if torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) != x.dtype:
-        return False
-    return not torch.is_grad_enabled() or not (
-        x.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
-    )
+    is_recording = torch.is_grad_enabled()
+    for layer in layers:
+        operands, parameters = layer._operands, layer._parameters
+        weight, bias = parameters.get("weight"), parameters.get("bias")
+        if weight is None or weight is not operands.weight or bias is not operands.bias:
+            return False
+        if dtype != operands.dtype or dtype != weight.dtype or device != weight.device:
+            return False
+        if is_recording and (weight.requires_grad or (bias is not None and bias.requires_grad)):
+            return False
+    return not (is_recording and x.requires_grad)
 
 
 def serves_alone(layer: Layer, x: Tensor) -> bool:
     operands = layer._operands
-    return operands.end_row - operands.first_row == operands.store_rows and serves(layer, x)
+    return operands.end_row - operands.first_row == operands.store_rows and serve([layer], x)
 
 
 def share_a_store(layers: Sequence[Any]) -> bool:
@@ -174,7 +176,7 @@ def share_a_store(layers: Sequence[Any]) -> bool:
 
 
 def multiply(layer: Layer, x: Tensor, **options: Any) -> Tensor:
-    """Multiplies by the layer's whole store. `serves` must have agreed."""
+    """Multiplies by the layer's whole store. `serve` must have agreed."""
     operands = layer._operands
     store = operands.store
     if layer._transposed and isinstance(store, Tensor):

@@ -4,10 +4,12 @@ Whether to fuse is decided on every call, so a hook or an adapter added later is
 the layers that it touches are then called one by one.
 """
 
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor, nn
 
 from thinmm._models import attention
@@ -15,14 +17,18 @@ from thinmm._models.layers import (
     Linear,
     is_multipliable,
     multiply,
-    serves,
+    serve,
     serves_alone,
     share_a_store,
     store_together,
 )
 from thinmm._models.variants import Variant, is_unobserved, original_class
+from thinmm._models.weight import HALF_DTYPES
 
 _FAMILY = ("Llama", "Mistral", "Qwen2", "Qwen3")
+_NORM_NAMES = (
+    "dtype", "to", "torch", "float32", "pow", "mean", "rsqrt", "variance_epsilon", "weight"
+)  # fmt: skip
 _ACTIVATIONS = {
     "SiLU": "silu",
     "SiLUActivation": "silu",
@@ -43,9 +49,31 @@ def can_share_a_store(layers: list[Any]) -> bool:
 
 
 def _serve_together(layers: list[Any], x: Tensor) -> bool:
-    return share_a_store(layers) and all(
-        is_unobserved(layer) and serves(layer, x) for layer in layers
-    )
+    return share_a_store(layers) and all(map(is_unobserved, layers)) and serve(layers, x)
+
+
+@functools.lru_cache(maxsize=64)
+def _is_stock_norm(forward: Any) -> bool:
+    homes = [f"transformers.models.{name}.modeling_{name}" for name in map(str.lower, _FAMILY)]
+    is_stock = inspect.isfunction(forward) and forward.__module__ in homes
+    return is_stock and forward.__code__.co_names == _NORM_NAMES
+
+
+def _normalize(norm: Any, x: Tensor) -> Tensor:
+    """`norm(x)`, bit for bit. On a CPU, the original's seven calls cost more than their work."""
+    if (
+        not torch.compiler.is_compiling()
+        and type(x) is Tensor
+        and x.is_cpu
+        and x.dtype in HALF_DTYPES
+        and not x.requires_grad
+        and not torch.is_autocast_enabled("cpu")
+        and is_unobserved(norm)
+        and _is_stock_norm(type(norm).forward)
+    ):
+        scaled: Tensor = norm.weight * torch.rms_norm(x, x.shape[-1:], None, norm.variance_epsilon)
+        return scaled
+    return norm(x)  # type: ignore[no-any-return]
 
 
 def _project(layer: Any, x: Tensor, residual: Tensor | None) -> Tensor:
@@ -121,7 +149,7 @@ class Attention(Block):
         if _serve_together(layers, x):
             sums = multiply(layers[0], x, static_weight=residual is not None)
             widths = [layer._operands.end_row - layer._operands.first_row for layer in layers]
-            q, k, v = sums.split(widths, -1)
+            q, k, v = sums.split_with_sizes(widths, -1)
             if is_step and k.shape == v.shape:
                 k, v = attention.written_together(k, v)
             layers = [lambda _: q, lambda _: k, lambda _: v]
@@ -140,13 +168,13 @@ class DecoderLayer(Variant):
         if args or "attention_mask" not in kwargs:  # The original knows their order and defaults.
             return super().forward(hidden_states, *args, **kwargs)
 
-        x = modules["input_layernorm"](hidden_states)
+        x = _normalize(modules["input_layernorm"], hidden_states)
         if isinstance(self_attn, Attention) and is_unobserved(self_attn) and not x.requires_grad:
             hidden_states = self_attn.added_to(hidden_states, x, **kwargs)[0]
         else:
             hidden_states = hidden_states + self_attn(hidden_states=x, **kwargs)[0]
 
-        x = modules["post_attention_layernorm"](hidden_states)
+        x = _normalize(modules["post_attention_layernorm"], hidden_states)
         if isinstance(mlp, MLP) and is_unobserved(mlp) and not x.requires_grad:
             return mlp.added_to(hidden_states, x)
         return hidden_states + mlp(x)

@@ -27,6 +27,8 @@ def language_model(kind="llama", device="cpu", dtype=torch.bfloat16, seed=0, **c
     for name, parameter in model.named_parameters():
         if name.endswith("bias"):  # They start as zeros, which would hide a dropped one.
             nn.init.normal_(parameter, std=0.2)
+        elif name.endswith("norm.weight"):  # And these as ones.
+            nn.init.normal_(parameter, mean=1, std=0.2)
     return model.to(device).eval()
 
 

@@ -1,5 +1,7 @@
 """Accelerated models under `generate`, torch.compile and CUDA graphs."""
 
+from unittest import mock
+
 import pytest
 import thinmm
 import torch
@@ -52,6 +54,17 @@ def next_logits(decoder):
         decoder.tokens.copy_(given[:, position, None])
         steps.append(decoder.step().clone())
     return torch.stack(steps)
+
+
+@pytest.mark.parametrize("shared_heads", [1, 2, 4])
+def test_a_step_without_a_mask_reads_each_shared_head_once(shared_heads):
+    model, original = with_original(language_model(num_key_value_heads=shared_heads))
+    functional, name = torch.nn.functional, "scaled_dot_product_attention"
+    with mock.patch.object(functional, name, wraps=getattr(functional, name)) as sdpa:
+        ours = next_logits(Decoder(model, 2))
+    q, k, _, mask = sdpa.call_args.args
+    assert (q.shape[1], k.shape[1], mask) == (shared_heads, shared_heads, None)
+    assert_alike(ours, next_logits(Decoder(original, 2)))
 
 
 def qwen(device, seed=0):

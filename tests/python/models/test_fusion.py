@@ -1,5 +1,7 @@
 """The Llama family's decoder layer as four multiplications, and when it must not be."""
 
+from unittest import mock
+
 import pytest
 import thinmm
 import torch
@@ -66,6 +68,8 @@ def wrap(layer, name):
 
 
 PARTS = [
+    "input_layernorm",
+    "post_attention_layernorm",
     "self_attn.v_proj",
     "self_attn.o_proj",
     "mlp.up_proj",
@@ -86,6 +90,31 @@ def test_what_is_added_later_is_not_bypassed(change, name):
     for each in (model, original):
         change(each.model.layers[0], name)
     assert relative_error(logits(original), before) > 0.03
+    assert_alike(logits(model), logits(original))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("kind", FAMILY)
+def test_the_norms_in_one_call_keep_their_bits(kind, dtype):
+    model = language_model(kind, dtype=dtype, rms_norm_eps=1e-3)
+    thinmm.accelerate(model, "plain")
+    with mock.patch.object(torch, "rms_norm", wraps=torch.rms_norm) as rms_norm:
+        ours = logits(model)
+        assert rms_norm.call_count == 4
+        for layer in model.model.layers:
+            for norm in (layer.input_layernorm, layer.post_attention_layernorm):
+                norm.register_forward_hook(lambda *_: None)
+        assert torch.equal(ours, logits(model))
+        assert rms_norm.call_count == 4
+
+
+def test_a_norm_whose_class_is_patched_later_is_not_bypassed(monkeypatch):
+    model, original = with_original(language_model())
+    before = logits(model)
+    norm_class = type(model.model.norm)
+    forward = norm_class.forward
+    monkeypatch.setattr(norm_class, "forward", lambda self, x: forward(self, x).abs())
+    assert relative_error(logits(original), before) > 0.1
     assert_alike(logits(model), logits(original))
 
 
