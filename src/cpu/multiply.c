@@ -106,7 +106,8 @@ static void share_each_panel(const schedule *plan, int32_t threads) {
     const tmm_problem *const problem = plan->problem;
     const int64_t tiles = ceil_div(plan->width, plan->tile_width);
     int64_t grain = items_per_range(plan, plan->tile_width);
-    if (tiles < 2 * grain) grain = tiles; /* A second thread would get too little. */
+    /* A second thread must get enough, but once it runs, shorter ranges pay. */
+    grain = tiles < 2 * grain ? tiles : ceil_div(grain, 2);
     /* Narrow ranges of a [k, n] weight would be read in short pieces. */
     if (plan->walk == TMM_WALK_COLUMNS) {
         grain = max64(grain, min64(ceil_div(tiles, threads), plan->block_width / plan->tile_width));

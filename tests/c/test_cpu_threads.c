@@ -33,6 +33,21 @@ static void test_a_loop_visits_each_item_once(void) {
     }
 }
 
+static void note_end(void *context, int64_t begin, int64_t end, int32_t worker) {
+    (void)worker;
+    ((int64_t *)context)[begin] = end;
+}
+
+static void test_ranges_dealt_in_turn_give_each_thread_the_same(void) {
+    for (int64_t each = 1; each <= ITEMS / THREADS; each++) {
+        int64_t ends[ITEMS], dealt[THREADS] = {0};
+        tmm_parallel_for(THREADS, each * THREADS, 1 + random_below(each), note_end, ends);
+        for (int64_t begin = 0, turn = 0; begin < each * THREADS; begin = ends[begin], turn++)
+            dealt[turn % THREADS] += ends[begin] - begin;
+        for (int i = 0; i < THREADS; i++) CHECK(dealt[i] == each);
+    }
+}
+
 /* Returns only once THREADS threads are inside together. */
 static void meet(void *context, int64_t begin, int64_t end, int32_t worker) {
     (void)begin, (void)end, (void)worker;
@@ -133,6 +148,7 @@ int main(void) {
     in_a_child(test_a_child_follows_its_own_affinity);
 #endif
     test_a_loop_visits_each_item_once();
+    test_ranges_dealt_in_turn_give_each_thread_the_same();
     test_every_thread_takes_part();
     test_several_threads_may_call_at_once();
     /* qemu 7 aborts when the child of a threaded process starts a thread. */

@@ -24,15 +24,24 @@ static int32_t take_worker_number(loop *shared) {
     return -1;
 }
 
+/* Ranges come in rounds of one for each thread, so that threads of equal speed end together. A
+ * round covers three quarters of what is left, or all of it if the rest would be too short. */
+static int64_t range_length(const loop *shared, int64_t begin) {
+    int64_t length = 0;
+    for (int64_t covered = 0; covered <= begin; covered += length * shared->threads) {
+        const int64_t each = ceil_div(shared->count - covered, shared->threads);
+        length = each / 4 < shared->grain ? max64(each, shared->grain) : each - each / 4;
+    }
+    return length;
+}
+
 static void take_part(void *argument) {
     loop *const shared = argument;
     const int32_t worker = take_worker_number(shared);
     if (worker < 0) return;
     int64_t begin = shared->next;
     while (begin < shared->count) {
-        const int64_t left = shared->count - begin;
-        const int64_t share = max64(shared->grain, left / (2 * (int64_t)shared->threads));
-        const int64_t end = begin + min64(left, share);
+        const int64_t end = min64(begin + range_length(shared, begin), shared->count);
         if (atomic_compare_exchange_weak(&shared->next, &begin, end)) {
             shared->body(shared->context, begin, end, worker);
             begin = shared->next;
