@@ -242,10 +242,10 @@ static void test_the_choice_follows_the_level_the_layout_and_m(void) {
     for (int32_t level = cpu_info().capability; level >= 0; level--) {
 #ifdef __aarch64__
         const char *const for_many = "rows";
-        const char *const for_one_group = "rows";
+        const char *const for_few = "rows";
 #else
         const char *const for_many = level == TMM_LEVEL_AVX512 ? "rows" : "outer";
-        const char *const for_one_group = level == TMM_LEVEL_AVX512_BF16 ? "outer" : "rows";
+        const char *const for_few = level == TMM_LEVEL_AVX512_BF16 ? "outer" : "rows";
 #endif
         for (arrangement how = DENSE; how < ARRANGEMENTS; how++) {
             const matrix weight = new_matrix(TMM_BF16, 1, 256, 128, how);
@@ -253,8 +253,10 @@ static void test_the_choice_follows_the_level_the_layout_and_m(void) {
             check_choice(&problem, level, how == TRANSPOSED ? "columns" : for_many);
             problem.flags = TMM_BATCH_INVARIANT;
             check_choice(&problem, level, how == TRANSPOSED ? "columns" : "rows");
-            problem.flags = 0, problem.m = 16;
-            check_choice(&problem, level, how == TRANSPOSED ? "columns" : for_one_group);
+            problem.flags = 0, problem.n = 128;
+            check_choice(&problem, level, how == TRANSPOSED ? "columns" : for_few);
+            problem.n = 256, problem.m = 16;
+            check_choice(&problem, level, how == TRANSPOSED ? "columns" : for_few);
             problem.m = 1;
             check_choice(&problem, level, how == TRANSPOSED ? "columns" : "rows");
             release(&weight);
