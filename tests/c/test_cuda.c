@@ -124,7 +124,8 @@ static tmm_status multiply(const tmm_tensor *out, const tmm_tensor *x, tmm_tenso
     return tmm_linear(out, x, &weight, options, &err);
 }
 
-static int check_tactics(shape s, storage stored, tmm_dtype dtype, const regex_t *wanted) {
+static int check_tactics(shape s, storage stored, tmm_dtype dtype, tmm_dtype out_dtype,
+                         const regex_t *wanted) {
     const int blocks = stored == FP8_BLOCKS;
     const twin x = random_twin(dtype, s.m, s.k);
     const twin weight = random_twin(stored >= FP8 ? TMM_F8_E4M3FN : dtype, s.n, s.k);
@@ -132,8 +133,7 @@ static int check_tactics(shape s, storage stored, tmm_dtype dtype, const regex_t
         random_twin(TMM_F32, blocks ? (s.n + 127) / 128 : s.n, blocks ? (s.k + 127) / 128 : 1);
     const twin bias = random_twin(dtype, 1, s.n);
     const twin residual = random_twin(dtype, s.m, s.gate ? s.n / 2 : s.n);
-    /* Only a 16-bit output goes through shared memory. */
-    const twin out = random_twin(stored % 2 ? TMM_F32 : dtype, s.m, s.gate ? s.n / 2 : s.n);
+    const twin out = random_twin(out_dtype, s.m, s.gate ? s.n / 2 : s.n);
     tmm_packed on_host = {0};
     tmm_packed on_device = {0};
     if (stored >= TILED) {
@@ -211,7 +211,10 @@ int main(int argc, char **argv) {
         if (argc > 1 && strtoul(argv[1], NULL, 10) != i) continue;
         for (int stored = ROWS; stored < STORAGES; stored++) {
             const int half = stored != LOSSLESS && (i + (size_t)stored) % 2;
-            ran += check_tactics(shapes[i], (storage)stored, half ? TMM_F16 : TMM_BF16, &wanted);
+            const tmm_dtype dtype = half ? TMM_F16 : TMM_BF16;
+            /* An fp32 output shows the exact sums; only a 16-bit one goes through shared memory. */
+            ran += check_tactics(shapes[i], (storage)stored, dtype, TMM_F32, &wanted);
+            ran += check_tactics(shapes[i], (storage)stored, dtype, dtype, &wanted);
         }
     }
     regfree(&wanted);
