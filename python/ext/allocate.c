@@ -127,7 +127,7 @@ int tmm_py_allocate(tmm_py_array *array, tmm_py_framework framework, const tmm_t
         tmm_py_explain_allocation_failure(tmm_byte_count(prototype));
         return -1;
     }
-    const int borrowed = tmm_py_borrow(array, object, "the result", false);
+    const int borrowed = tmm_py_borrow_new(array, object, "the result");
     Py_DECREF(object);
     array->tensor.flags = 0; /* No one else has seen it yet, so even JAX's may be written. */
     return borrowed;

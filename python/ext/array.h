@@ -31,6 +31,9 @@ typedef struct tmm_py_array {
  * framework are taken only if `any_dlpack`. A failure leaves nothing to release. */
 int tmm_py_borrow(tmm_py_array *array, PyObject *object, const char *name, bool any_dlpack);
 
+/* The same, but quicker, for an array that was just allocated and so is no lazy view. */
+int tmm_py_borrow_new(tmm_py_array *array, PyObject *object, const char *name);
+
 /* Has the object's framework, which is not MLX, make a row-major copy, and borrows that. */
 int tmm_py_borrow_copy(tmm_py_array *array, PyObject *object, tmm_py_framework framework,
                        const char *name);

@@ -80,12 +80,17 @@ static int read_description(tmm_tensor *tensor, const tmm_py_adapter *adapter, P
     return found;
 }
 
+static bool exchange_tensor(tmm_tensor *tensor, const tmm_py_adapter *adapter, PyObject *object,
+                            const char *name) {
+    tmm_dl_tensor source;
+    return adapter->exchange &&
+           adapter->exchange->dltensor_from_py_object_no_sync(object, &source) == 0 &&
+           tmm_dl_import(tensor, &source, name, NULL) == TMM_OK;
+}
+
 static int read_torch(tmm_tensor *tensor, const tmm_py_adapter *adapter, PyObject *object,
                       const char *name) {
-    tmm_dl_tensor source;
-    if (!adapter->exchange ||
-        adapter->exchange->dltensor_from_py_object_no_sync(object, &source) < 0 ||
-        tmm_dl_import(tensor, &source, name, NULL) != TMM_OK) {
+    if (!exchange_tensor(tensor, adapter, object, name)) {
         PyErr_Clear(); /* The adapter knows better words for whatever is wrong. */
         const int found = read_description(tensor, adapter, object, name);
         if (found != READ) return found;
@@ -176,6 +181,21 @@ int tmm_py_borrow(tmm_py_array *array, PyObject *object, const char *name, bool 
     if (found < 0 || tmm_py_borrow_copy(array, object, array->framework, name) < 0) return -1;
     array->copied_because = found == LAZY_SIGN ? "it is a lazily negated or conjugated view"
                                                : "its strides are not whole elements";
+    return 0;
+}
+
+int tmm_py_borrow_new(tmm_py_array *array, PyObject *object, const char *name) {
+    const int framework = tmm_py_framework_of(object, name);
+    if (framework < 0) return -1;
+    if (framework != TMM_PY_TORCH ||
+        !exchange_tensor(&array->tensor, tmm_py_adapter_of(TMM_PY_TORCH), object, name)) {
+        PyErr_Clear();
+        return tmm_py_borrow(array, object, name, false);
+    }
+    array->framework = TMM_PY_TORCH;
+    array->copied_because = NULL;
+    array->object = Py_NewRef(object);
+    array->owner = Py_NewRef(object);
     return 0;
 }
 

@@ -99,18 +99,20 @@ static PyObject *enter(PyObject *const *arguments, Py_ssize_t count, bool is_mat
         PyErr_BadArgument();
         return NULL;
     }
+    const char *op = is_matmul ? "matmul" : "linear";
     const int must_see = wanted == DISPATCH ? tmm_py_torch_must_see(arguments) : 0;
-    if (must_see)
-        return must_see < 0 ? NULL : hand_over(is_matmul ? "matmul" : "linear", arguments);
+    if (must_see) return must_see < 0 ? NULL : hand_over(op, arguments);
 
     tmm_py_call self;
     PyObject *result = NULL;
-    if (tmm_py_read_call(&self, arguments, is_matmul) == 0) {
-        if (wanted >= ROUTED && has_many_torch_rows(&self)) {
-            result = hand_over_many_rows(&self, arguments);
-        } else {
-            result = wanted == PLAN ? plan(&self) : multiply(&self);
+    if (tmm_py_read_call(&self, arguments, is_matmul) < 0) {
+        if (wanted == DISPATCH && tmm_py_torch_takes_refused(arguments)) {
+            result = hand_over(op, arguments);
         }
+    } else if (wanted >= ROUTED && has_many_torch_rows(&self)) {
+        result = hand_over_many_rows(&self, arguments);
+    } else {
+        result = wanted == PLAN ? plan(&self) : multiply(&self);
     }
     tmm_py_end(&self.operands);
     return result;

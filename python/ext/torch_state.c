@@ -9,23 +9,15 @@ enum {
     FORWARD_AD,
     IS_GRAD_ENABLED,
     INCREMENT_VERSION,
-    IS_AUTOCASTING,
-    AUTOCAST_WOULD_CAST,
+    TAKES_REFUSED,
     FIRST_MODE_PROBE,
     MEMBER_COUNT = FIRST_MODE_PROBE + 3
 };
-static const char *const member_names[MEMBER_COUNT] = {"Tensor",
-                                                       "Parameter",
-                                                       "forward_ad",
-                                                       "is_grad_enabled",
-                                                       "increment_version",
-                                                       "is_autocasting",
-                                                       "autocast_would_cast",
-                                                       "dispatch_mode_count",
-                                                       "is_tracing",
-                                                       "is_transforming"};
+static const char *const member_names[MEMBER_COUNT] = {
+    "Tensor",        "Parameter",           "forward_ad", "is_grad_enabled", "increment_version",
+    "takes_refused", "dispatch_mode_count", "is_tracing", "is_transforming"};
 static PyObject *members[MEMBER_COUNT];
-static PyObject *torch_key, *requires_grad_key, *is_meta_key, *current_level_key;
+static PyObject *torch_key, *requires_grad_key, *current_level_key;
 
 /* Returns 0 while PyTorch is not imported, when no argument can be a tensor. */
 static int load_members(void) {
@@ -106,23 +98,28 @@ static int is_mode_active(void) {
     return PyErr_Occurred() ? -1 : level >= 0;
 }
 
-static int needs_autocast(PyObject *const *arguments) {
-    const int enabled = truth_of(PyObject_CallNoArgs(members[IS_AUTOCASTING]));
-    if (enabled <= 0) return enabled;
-    return truth_of(PyObject_CallFunctionObjArgs(members[AUTOCAST_WOULD_CAST], arguments[TMM_PY_X],
-                                                 arguments[TMM_PY_WEIGHT], NULL));
-}
-
 int tmm_py_torch_must_see(PyObject *const *arguments) {
     const int loaded = load_members();
     if (loaded <= 0) return loaded;
-    PyObject *x = arguments[TMM_PY_X];
-    if (!is_tensor(x)) return needs_gradient(arguments);
+    if (!is_tensor(arguments[TMM_PY_X])) return needs_gradient(arguments);
     int must = has_subclass(arguments);
     if (!must) must = is_mode_active();
-    if (!must) must = needs_gradient(arguments);
-    if (!must) must = needs_autocast(arguments);
-    return must ? must : truth_of(PyObject_GetAttr(x, is_meta_key));
+    return must ? must : needs_gradient(arguments);
+}
+
+int tmm_py_torch_takes_refused(PyObject *const *arguments) {
+    if (!members[MEMBER_COUNT - 1] || !is_tensor(arguments[TMM_PY_X]) ||
+        !PyErr_ExceptionMatches(PyExc_Exception)) {
+        return 0;
+    }
+    PyObject *type, *refusal, *traceback;
+    PyErr_Fetch(&type, &refusal, &traceback);
+    const bool takes =
+        truth_of(PyObject_CallFunctionObjArgs(members[TAKES_REFUSED], arguments[TMM_PY_X],
+                                              arguments[TMM_PY_WEIGHT], NULL)) > 0;
+    PyErr_Restore(type, refusal, traceback);
+    if (takes) PyErr_Clear();
+    return takes;
 }
 
 int tmm_py_note_torch_write(PyObject *tensor) {
@@ -134,7 +131,6 @@ int tmm_py_note_torch_write(PyObject *tensor) {
 int tmm_py_add_torch_state(PyObject *Py_UNUSED(module)) {
     torch_key = PyUnicode_InternFromString("torch");
     requires_grad_key = PyUnicode_InternFromString("requires_grad");
-    is_meta_key = PyUnicode_InternFromString("is_meta");
     current_level_key = PyUnicode_InternFromString("_current_level");
-    return torch_key && requires_grad_key && is_meta_key && current_level_key ? 0 : -1;
+    return torch_key && requires_grad_key && current_level_key ? 0 : -1;
 }

@@ -1,12 +1,16 @@
-/* What PyTorch expects of a multiplication, beyond its result. Both return -1 on an exception. */
+/* What PyTorch expects of a multiplication, beyond its result. -1 means an exception. */
 #ifndef TMM_PY_TORCH_STATE_H
 #define TMM_PY_TORCH_STATE_H
 
 #include "module.h"
 
-/* Returns 1 if the call has to go through the custom ops, because autograd, a tracer, a subclass or
- * autocast would otherwise miss it, and 0 if it can go straight to a kernel. */
+/* Returns 1 if the call has to go through the custom ops, because autograd, a tracer or a subclass
+ * would otherwise miss it, and 0 if it can go straight to a kernel. */
 int tmm_py_torch_must_see(PyObject *const *arguments);
+
+/* After a refusal: 1 if the custom ops take the call all the same, as they do meta tensors and
+ * what autocast narrows. If so, clears the exception. Asking late keeps valid calls quick. */
+int tmm_py_torch_takes_refused(PyObject *const *arguments);
 
 /* Tells autograd that a tensor's values changed, so that it refuses to use a saved copy of it. */
 int tmm_py_note_torch_write(PyObject *tensor);

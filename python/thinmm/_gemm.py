@@ -1,5 +1,6 @@
 """The multiplications. The extension does the work; these functions give it a signature."""
 
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -10,11 +11,12 @@ Array = TypeVar("Array")
 
 def _is_being_compiled(x: object) -> bool:
     """Whether torch.compile is tracing this call, which it cannot follow into the extension."""
-    if not hasattr(x, "is_cuda"):
-        return False
-    import torch
-
-    return torch.compiler.is_dynamo_compiling()
+    # An import statement would add a twentieth to the host time of an eager call.
+    return (
+        "torch._dynamo" in sys.modules
+        and sys.modules["torch.compiler"].is_dynamo_compiling()
+        and hasattr(x, "is_cuda")
+    )
 
 
 def linear(

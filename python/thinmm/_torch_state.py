@@ -12,8 +12,8 @@ increment_version = torch.autograd.graph.increment_version
 dispatch_mode_count = torch._C._len_torch_dispatch_stack
 is_tracing = torch._C._is_tracing
 is_transforming = torch._C._are_functorch_transforms_active
-is_autocasting = torch._C._is_any_autocast_enabled
 
 
-def autocast_would_cast(*operands: object) -> bool:
-    return any(isinstance(each, Tensor) and each.dtype == torch.float32 for each in operands)
+def takes_refused(x: torch.Tensor, weight: object) -> bool:
+    dtypes = x.dtype, weight.dtype if isinstance(weight, Tensor) else None
+    return x.is_meta or (torch._C._is_any_autocast_enabled() and torch.float32 in dtypes)

@@ -210,6 +210,7 @@ def test_meta_and_fake_tensors_get_the_result_s_description():
     x, weight = normal(5, 3, K), normal(N, K)
     meta = thinmm.linear(x.to("meta"), weight.to("meta"), out_dtype=torch.float32, **EPILOGUE)
     assert (meta.shape, meta.dtype, meta.is_meta) == ((5, 3, N // 2), torch.float32, True)
+    assert thinmm.linear(x[:0].to("meta"), weight.to("meta")).shape == (0, 3, N)
     with FakeTensorMode() as mode:
         fake = thinmm.matmul(mode.from_tensor(x), mode.from_tensor(weight).t())
     assert (fake.shape, fake.dtype) == ((5, 3, N), torch.bfloat16)
@@ -241,6 +242,15 @@ def test_autocast_narrows_float32_operands(dtype, device):
         result = thinmm.linear(x, weight)
     assert result.dtype == dtype
     assert_close(result, expected(x.to(dtype), weight.to(dtype)))
+
+
+def test_autocast_excuses_no_other_mistake(device):
+    x, weight = (normal(rows, K, dtype=torch.float32, device=device) for rows in (3, N))
+    with torch.autocast(device, torch.bfloat16):
+        for wrong, name in [(x[:, 1:], "INNER_DIMENSION"), (x.double(), "INPUT_DTYPE")]:
+            with pytest.raises(thinmm.Error) as raised:
+                thinmm.linear(wrong, weight.bfloat16())
+            assert thinmm.explain(raised.value).name == name
 
 
 def test_the_first_call_of_a_process_may_be_a_compiled_one():
