@@ -11,6 +11,7 @@ import thinmm
 import torch
 from reference import assert_close, assert_exact, expected, normal, small_integers
 from thinmm import _engines
+from thinmm._capture import garbage_kept
 from thinmm._engines import Settings, loading, sglang_hooks, vllm_hooks
 from thinmm._models.weight import PackedTensor, format_of
 from torch import nn
@@ -84,7 +85,7 @@ def test_a_captured_hook_sees_new_inputs_and_updated_weights(hook, weights, dete
     inputs = [old.new_zeros(m, K) for m in (1, 40, 300)]
     graph = torch.cuda.CUDAGraph()
     call(inputs[-1])  # cuBLAS cannot start up during a capture.
-    with torch.cuda.graph(graph):
+    with garbage_kept(), torch.cuda.graph(graph):
         results = [call(x) for x in inputs]
     for seed, values in enumerate((old, new)):
         for shard in (slice(0, 100), slice(100, N)):

@@ -18,6 +18,7 @@ from packed_weights import (
     with_outliers,
 )
 from reference import assert_close, expected, normal
+from thinmm._capture import garbage_kept
 
 KINDS = ["lossless", "tiled", "quantized", "tensor", "channel", "block"]
 
@@ -156,7 +157,7 @@ def test_a_captured_graph_sees_repacked_values(kind):
 
     step(packed)
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with garbage_kept(), torch.cuda.graph(graph):
         results = step(packed)
         with refused("PACK_IN_GRAPH"):
             thinmm.pack(x)

@@ -7,6 +7,7 @@ import torch
 
 from thinmm._bench.arrays import Array
 from thinmm._bench.timer import Call, Copies
+from thinmm._capture import garbage_kept
 
 _COLD_BYTES = 400_000_000
 _FLUSH_BYTES = 256 * 2**20
@@ -55,11 +56,12 @@ class GpuTimer:
     def _capture(self, work: Callable[[], Array], calls: int) -> GraphJob:
         # torch.cuda.graph would synchronise and empty the allocator's cache every time.
         graph = torch.cuda.CUDAGraph()
-        graph.capture_begin(pool=self._pool)
-        try:
-            output = work()
-        finally:
-            graph.capture_end()
+        with garbage_kept():
+            graph.capture_begin(pool=self._pool)
+            try:
+                output = work()
+            finally:
+                graph.capture_end()
         return GraphJob(graph, calls, output)
 
     def microseconds(self, jobs: Sequence[GraphJob], rounds: int) -> list[float]:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, DynamicCache, StaticLayer
 
+from thinmm._capture import garbage_kept
 from thinmm._models.weight import PackedTensor
 
 
@@ -81,7 +82,7 @@ class Decoder:
             if self.tokens.is_cuda:
                 self.rewind(0)
                 graph = torch.cuda.CUDAGraph()
-                with torch.cuda.graph(graph):
+                with garbage_kept(), torch.cuda.graph(graph):
                     self._captured_logits = self.step()
                 self._graph = graph
         self.rewind(0)

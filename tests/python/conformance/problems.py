@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import thinmm
 import torch
 from reference import Expected, assert_close, assert_exact, expected
+from thinmm._capture import garbage_kept
 
 # "transposed" is a plain weight that is stored as [k, n].
 FORMATS = ["plain", "transposed", "tiled", "lossless", "fp8", "fp8_blocks"]
@@ -148,6 +149,6 @@ def assert_none(flags, names, complaint):
 def capture(work):
     """Returns a CUDA graph of `work`, and what it returned."""
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with garbage_kept(), torch.cuda.graph(graph):
         result = work()
     return graph, result
