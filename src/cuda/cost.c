@@ -7,6 +7,11 @@ enum { FIRST_LAYER = 64, SECOND_LAYER = 32 };
 
 #include "cuda/cost_weights.inc"
 
+_Static_assert(sizeof first_weights == sizeof(float[TMM_COST_FEATURES + 1][FIRST_LAYER]) &&
+                   sizeof second_weights == sizeof(float[FIRST_LAYER + 1][SECOND_LAYER]) &&
+                   sizeof last_weights == sizeof(float[SECOND_LAYER + 1]),
+               "the weights are of another network: run tools/cost_model/fit.py");
+
 /* Round figures for an H100, in bytes a microsecond and in microseconds. */
 static const float memory_rate = 3.1e6F;
 static const float cache_rate = 7e6F;
@@ -116,7 +121,10 @@ float tmm_cuda_cost_features(float features[TMM_COST_FEATURES], const tmm_cuda_s
         limited_log(weight_bytes / (float)info->cache_bytes),
         tanhf(8.0F * limited_log(d.load)), /* A few blocks too many cost a second wave. */
         tanhf(8.0F * limited_log(d.load / d.resident)),
-        (float)layout.panels / (d.row_tiles * panels)};
+        (float)layout.panels / (d.row_tiles * panels),
+        (float)(layout.encoding == TMM_ENCODING_TILED),
+        limited_log(chunks / 16.0F),
+        fminf(4.0F, d.waves * launch_time / estimate)}; /* Every wave has to start up. */
     memcpy(features, inputs, sizeof inputs);
     return logf(estimate);
 }

@@ -13,12 +13,12 @@ from numpy.typing import NDArray
 
 ROOT = Path(__file__).resolve().parents[2]
 CUDA = ROOT / "src/cuda"
-FEATURES = 40
+FEATURES = 43
 FAMILIES = ("mma", "wgmma")
 # A trial is a row of whole numbers, as in trial.h.
 PROBLEM = ("n", "k", "format", "m", "static")
 TACTIC = ("family", "panels", "most_tokens", "splits", "slices", "sharers", "per_core")
-PLAIN, LOSSLESS, FP8 = 0, 2, 3  # Of tmm_format.
+PLAIN, TILED, LOSSLESS, FP8 = range(4)  # Of tmm_format.
 
 Integers = NDArray[np.int32]
 Floats = NDArray[np.float32]

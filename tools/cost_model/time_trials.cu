@@ -13,7 +13,7 @@
 
 namespace {
 
-constexpr size_t POOL_BYTES = size_t{2} << 30; // For weights of up to a quarter of this.
+constexpr size_t POOL_BYTES = size_t{10} << 30; // For weights of up to a quarter of this.
 constexpr size_t COLD_BYTES = 160'000'000, FLUSH_BYTES = 128 << 20;
 constexpr float REPLAY_MICROSECONDS = 5; // What a replay costs besides its calls.
 

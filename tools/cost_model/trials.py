@@ -14,6 +14,7 @@ from library import (
     PROBLEM,
     ROOT,
     TACTIC,
+    TILED,
     Integers,
     describe,
     every_pair,
@@ -21,9 +22,16 @@ from library import (
     tactic_table,
 )
 
-FORMATS_AND_STATIC = [(PLAIN, 1)] * 3 + [(PLAIN, 0)] * 2 + [(LOSSLESS, 1)] * 3 + [(FP8, 1)] * 2
+FORMAT_AND_STATIC_SHARES = {
+    (PLAIN, 1): 3,
+    (PLAIN, 0): 2,
+    (TILED, 1): 2,
+    (LOSSLESS, 1): 3,
+    (FP8, 1): 2,
+}
 BATCH_SIZES = [1, 4, 16, 32, 64, 128] * 5 + [2, 8, 24, 48, 96, 256, 512]
 TRIALS_A_PROBLEM = 20
+MOST_WEIGHTS = 1.25e9  # The largest output heads. time_trials has room for no more.
 
 
 def benchmark_shapes() -> set[tuple[int, int]]:
@@ -36,7 +44,7 @@ def dimension(source: random.Random, least: int, most: int) -> int:
     """Models favour round sizes, and how evenly a size fills the GPU matters."""
     size = math.exp(source.uniform(math.log(least), math.log(most)))
     steps = [8, 64, 64, 128, 256, 256, 512, 512, 1024, 1024, 1024, 2048]
-    step = source.choice([s for s in steps if s <= max(8, size / 1.5)])
+    step = source.choice([s for s in steps if s <= size / 1.5] or [1])
     return max(1, round(size / step)) * step
 
 
@@ -44,12 +52,15 @@ def random_problems(source: random.Random, shapes: int) -> Integers:
     """None has a shape on which the model is judged."""
     excluded, problems = benchmark_shapes(), dict[tuple[int, ...], None]()
     while len(problems) < 4 * shapes:
-        widths = source.choices([(8, 600), (600, 13_000), (13_000, 160_000)], [12, 73, 15])[0]
+        widths = source.choices(
+            [(1, 64), (64, 600), (600, 13_000), (13_000, 270_000)], [5, 13, 62, 20]
+        )[0]
         n = dimension(source, *widths) + (source.random() < 0.03)
         k = dimension(source, *source.choice([(256, 24_000), (1500, 9000)]))
-        if (n, k) in excluded or n * k > 200e6:
+        if (n, k) in excluded or n * k > MOST_WEIGHTS:
             continue
-        for weights, static in sorted(source.choices(FORMATS_AND_STATIC, k=4)):
+        kinds, shares = zip(*FORMAT_AND_STATIC_SHARES.items(), strict=True)
+        for weights, static in sorted(source.choices(kinds, shares, k=4)):
             problems[n, k, weights, source.choice(BATCH_SIZES), static] = None
     return np.array(list(problems), np.int32)
 
