@@ -97,6 +97,11 @@ static void check_choices_make_sense(void) {
     const tmm_problem router = problem(1, 64, 8192, ROWS);
     const tmm_problem wide = problem(128, 32768, 4096, LOSSLESS);
     const tmm_problem transposed = problem(64, 8192, 8192, COLUMNS);
+    tmm_problem head = problem(1, 200000, 2880, ROWS);
+    head.flags = TMM_STATIC_WEIGHT;
+    const tmm_cuda_schedule for_head = chosen(&head, &h100);
+    /* A block for an eighth of so short a panel takes longer to start than to read it. */
+    CHECK(for_head.panels > 1 || for_head.splits * for_head.slices < 64);
     CHECK(chosen(&router, &h100).splits >= 4);
     CHECK(chosen(&wide, &h100).family == TMM_FAMILY_WGMMA && chosen(&wide, &h100).tokens >= 64);
     CHECK(chosen(&transposed, &h100).family == TMM_FAMILY_WGMMA);

@@ -1,6 +1,6 @@
 // Reads trials (trial.h) as CSV, and writes them back with their chain and mixed times.
 //
-// It follows the benchmark's method with shorter graphs, to time a thousand trials a second.
+// It follows the benchmark's method with shorter graphs, to time hundreds of trials a second.
 #include <cuda_bf16.h>
 
 #include <algorithm>
