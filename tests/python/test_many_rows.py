@@ -4,7 +4,7 @@ import pytest
 import thinmm
 import torch
 from reference import Guarded, assert_close, assert_exact, expected, normal, small_integers
-from thinmm._torch_ops import many_rows
+from thinmm._torch import many_rows
 
 M, N, K = many_rows.MOST_PACKED_ROWS + 4, 40, 256
 

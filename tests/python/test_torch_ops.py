@@ -7,7 +7,7 @@ import pytest
 import thinmm
 import torch
 from reference import assert_close, assert_exact, expected, normal, small_integers
-from thinmm._torch_ops.call import Call
+from thinmm._torch.call import Call
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses import FakeTensorMode
 from torch.testing._internal.two_tensor import TwoTensor

@@ -18,7 +18,7 @@ from problems import (
     run_every_tactic,
 )
 from reference import assert_exact, expected
-from thinmm._torch_ops.many_rows import MOST_PACKED_ROWS
+from thinmm._torch.many_rows import MOST_PACKED_ROWS
 
 
 def run_all(problem):

@@ -7,8 +7,8 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from thinmm._torch_ops.activations import ACTIVATIONS, TIMES_SLOPE
-from thinmm._torch_ops.call import Call
+from thinmm._torch.activations import ACTIVATIONS, TIMES_SLOPE
+from thinmm._torch.call import Call
 
 _OPERANDS = 4  # x, weight, bias and residual lead the arguments.
 

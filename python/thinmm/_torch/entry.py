@@ -10,7 +10,7 @@ import thinmm
 from thinmm import _core
 from thinmm._errors import error
 from thinmm._packed import PackedWeight
-from thinmm._torch_ops.gradients import differentiable, is_forward_mode
+from thinmm._torch.gradients import differentiable, is_forward_mode
 
 _NARROW = (torch.bfloat16, torch.float16)
 _RESULT_DTYPES = {

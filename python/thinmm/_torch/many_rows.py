@@ -13,8 +13,8 @@ from torch import Tensor
 
 from thinmm import _core
 from thinmm._packed import PackedWeight, unpack
-from thinmm._torch_ops.activations import ACTIVATIONS
-from thinmm._torch_ops.entry import as_dtype
+from thinmm._torch.activations import ACTIVATIONS
+from thinmm._torch.entry import as_dtype
 
 # Up to this many rows, reading a packed weight in place beats unpacking it first.
 MOST_PACKED_ROWS = 768

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from thinmm import _core
 from thinmm._packed import PackedWeight
-from thinmm._torch_ops import gradients
-from thinmm._torch_ops.call import SCHEMA, Call
+from thinmm._torch import gradients
+from thinmm._torch.call import SCHEMA, Call
 
 _library = torch.library.Library("thinmm", "FRAGMENT")
 
