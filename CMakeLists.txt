@@ -41,8 +41,10 @@ target_include_directories(thinmm PUBLIC
 target_compile_definitions(thinmm PRIVATE TMM_VERSION="${PROJECT_VERSION}")
 target_link_libraries(thinmm PUBLIC m)
 
-foreach(part error tensor cpu cuda backend pack gemm)
-  add_subdirectory(src/${part})
+file(GLOB parts CONFIGURE_DEPENDS src/*/CMakeLists.txt)
+foreach(part ${parts})
+  cmake_path(GET part PARENT_PATH folder)
+  add_subdirectory(${folder})
 endforeach()
 if(NOT SKBUILD AND NOT THINMM_SANITIZE)
   include(cmake/Install.cmake)

@@ -17,12 +17,19 @@ typedef enum tmm_activation {
     TMM_RELU,
     TMM_GELU,
     TMM_GELU_TANH,
-    TMM_SILU
+    TMM_SILU,
+    TMM_RELU2, /* max(v, 0) squared. */
+    /* The rest need a gate. g is the gate's value, u its partner's, s the sigmoid, and the
+     * letters after the formula are the activation_constants, with their defaults. */
+    TMM_SWIGLU_OAI,   /* With g <= L and |u| <= L: g s(a g) (u + 1). L = 7, a = 1.702. */
+    TMM_SWIGLU_CLAMP, /* With the same limits: g s(g) u. L = 10. */
+    TMM_SITU          /* b tanh(g / b) s(g) c tanh(u / c). b = 4, c = 25. */
 } tmm_activation;
 
 typedef enum tmm_gate {
     TMM_GATE_NONE = 0,
-    TMM_GATE_HALVES /* activation(first n / 2 columns) * (the others); out is n / 2 wide. */
+    TMM_GATE_HALVES,     /* activation(first n / 2 columns) * (the others); out is n / 2 wide. */
+    TMM_GATE_INTERLEAVED /* activation(even columns) * (odd columns); n is a multiple of 4. */
 } tmm_gate;
 
 enum {
@@ -58,6 +65,14 @@ typedef struct tmm_gemm_options {
     const tmm_tuning *tuning; /* Measured choices, used before the cost model's. */
     void *stream;             /* CUDA: a cudaStream_t. */
     tmm_plan *plan_only;      /* If set, the call is checked and described here, but not run. */
+    float activation_constants[2]; /* See tmm_activation; 0 stands for the default. */
+    /* [k], of x's dtype or fp32. x is first replaced by its RMS norm, rounded once to its dtype:
+     * x / sqrt(mean(x^2) + norm_eps) * (norm + norm_offset). */
+    const tmm_tensor *norm;
+    float norm_eps, norm_offset;
+    /* Device memory, aligned to 16 bytes, for a call with a norm or a group index on a GPU. */
+    void *workspace;
+    int64_t workspace_bytes;
 } tmm_gemm_options;
 
 /** x is [..., k], weight [n, k] and out [..., n]. `options` may be NULL. */

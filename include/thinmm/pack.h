@@ -10,27 +10,9 @@
 #ifndef THINMM_PACK_H
 #define THINMM_PACK_H
 
-#include "thinmm/tensor.h"
+#include "thinmm/weight.h"
 
 TMM_BEGIN_DECLS
-
-#define TMM_PACK_ALIGNMENT 16
-#define TMM_PACK_WORKSPACE_BYTES 16
-#define TMM_SCALE_BLOCK 128
-
-typedef enum tmm_format {
-    TMM_FORMAT_PLAIN = 0, /* Not packed. */
-    TMM_FORMAT_TILED,     /* The same 16 bits, reordered. */
-    TMM_FORMAT_LOSSLESS,  /* Every bf16 bit pattern, in about 12 bits. */
-    TMM_FORMAT_FP8        /* e4m3 codes times a scale. */
-} tmm_format;
-
-typedef enum tmm_scaling {
-    TMM_SCALE_NONE = 0,
-    TMM_SCALE_PER_TENSOR,  /* [1, 1] */
-    TMM_SCALE_PER_CHANNEL, /* [n, 1] */
-    TMM_SCALE_PER_BLOCK    /* [ceil(n / 128), ceil(k / 128)] */
-} tmm_scaling;
 
 /** Describes caller-owned memory. Nothing here depends on values that tmm_repack may change. */
 typedef struct tmm_packed {

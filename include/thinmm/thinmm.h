@@ -2,12 +2,15 @@
 #ifndef THINMM_THINMM_H
 #define THINMM_THINMM_H
 
+#include "thinmm/decoder.h"
 #include "thinmm/device.h"
 #include "thinmm/dlpack.h"
 #include "thinmm/error.h"
+#include "thinmm/experts.h"
 #include "thinmm/gemm.h"
 #include "thinmm/pack.h"
 #include "thinmm/tensor.h"
 #include "thinmm/tuning.h"
+#include "thinmm/weight.h"
 
 #endif

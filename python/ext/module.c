@@ -13,6 +13,9 @@ static int (*const parts[])(PyObject *module) = {
     tmm_py_add_torch_state,
     tmm_py_add_tuning,
     tmm_py_add_convert,
+    tmm_py_add_experts,
+    tmm_py_add_decoder,
+    tmm_py_add_xla,
 };
 // clang-format on
 

@@ -32,5 +32,8 @@ int tmm_py_add_packing(PyObject *module);
 int tmm_py_add_torch_state(PyObject *module);
 int tmm_py_add_tuning(PyObject *module);
 int tmm_py_add_convert(PyObject *module);
+int tmm_py_add_experts(PyObject *module);
+int tmm_py_add_decoder(PyObject *module);
+int tmm_py_add_xla(PyObject *module);
 
 #endif

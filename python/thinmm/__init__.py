@@ -8,7 +8,9 @@ from thinmm._core import convert, get_threads, set_threads
 from thinmm._core import version as __version__
 from thinmm._devices import Device, devices
 from thinmm._errors import Error
+from thinmm._experts import experts, route
 from thinmm._gemm import linear, matmul
+from thinmm._load import load
 from thinmm._packed import PackedWeight, pack, repack, unpack
 from thinmm._plan import Plan, plan_linear, plan_matmul
 from thinmm._tuning import load_tuning, save_tuning
@@ -25,9 +27,11 @@ __all__ = [
     "call",
     "convert",
     "devices",
+    "experts",
     "explain",
     "get_threads",
     "linear",
+    "load",
     "load_tuning",
     "matmul",
     "pack",
@@ -35,6 +39,7 @@ __all__ = [
     "plan_matmul",
     "repack",
     "restore",
+    "route",
     "save_tuning",
     "set_threads",
     "unpack",

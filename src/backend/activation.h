@@ -4,13 +4,8 @@
 
 #include <math.h>
 
+#include "format/portable.h"
 #include "thinmm/gemm.h"
-
-#ifdef __CUDACC__
-#define TMM_PORTABLE __host__ __device__ inline
-#else
-#define TMM_PORTABLE static inline
-#endif
 
 /* erfc and the logistic form keep their relative accuracy for negative v; 1 + erf and 1 + tanh
  * would cancel there. */
@@ -24,8 +19,35 @@ TMM_PORTABLE float tmm_activate(tmm_activation activation, float v) {
             return v / (1.0F + expf(-1.59576912F * v * fmaf(0.044715F * v, v, 1.0F)));
         case TMM_SILU:
             return v / (1.0F + expf(-v));
+        case TMM_RELU2:
+            return v < 0.0F ? 0.0F : v * v;
         default:
             return v;
+    }
+}
+
+TMM_PORTABLE float tmm_at_most(float v, float limit) { return v > limit ? limit : v; }
+
+TMM_PORTABLE float tmm_within(float v, float limit) {
+    return v < -limit ? -limit : tmm_at_most(v, limit);
+}
+
+/* The result for a gate's value and its partner's. `constants` has the defaults filled in. */
+TMM_PORTABLE float tmm_activate_gated(tmm_activation activation, const float constants[2],
+                                      float gate, float up) {
+    const float first = constants[0];
+    const float second = constants[1];
+    switch (activation) {
+        case TMM_SWIGLU_OAI:
+            gate = tmm_at_most(gate, first);
+            return gate / (1.0F + expf(-second * gate)) * (tmm_within(up, first) + 1.0F);
+        case TMM_SWIGLU_CLAMP:
+            return tmm_activate(TMM_SILU, tmm_at_most(gate, first)) * tmm_within(up, first);
+        case TMM_SITU:
+            return first * tanhf(gate / first) / (1.0F + expf(-gate)) *
+                   (second * tanhf(up / second));
+        default:
+            return tmm_activate(activation, gate) * up;
     }
 }
 

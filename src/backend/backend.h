@@ -23,34 +23,74 @@ typedef struct tmm_operand {
     int64_t batch_stride, row_stride, column_stride;
 } tmm_operand;
 
+/* An RMS norm of x's rows, as in tmm_gemm_options. */
+typedef struct tmm_norm {
+    tmm_operand weight; /* [1, k]; absent for no norm. */
+    float eps, offset;
+} tmm_norm;
+
+/* Rows of x, and the same rows of out, that one expert multiplies. */
+typedef struct tmm_row_group {
+    int32_t expert, first_row;
+    int32_t rows; /* From 0 to the problem's m. */
+    int32_t unused;
+} tmm_row_group;
+
+/* On a GPU, the batches of a problem may be groups that the kernel before has worked out. The
+ * weight is then a stack, the bias's batch stride steps over experts, and that of x and out is 0.
+ */
+typedef struct tmm_row_groups {
+    const tmm_row_group *table; /* [batch], in device memory, aligned to 16 bytes; or NULL. */
+    int64_t experts, rows;      /* All that the weight and x have. */
+} tmm_row_groups;
+
 /* batch, m and n are at least 1; k may be 0. */
 typedef struct tmm_problem {
     tmm_device device;
     int64_t batch, m, n, k;
-    tmm_operand x;      /* [m, k] */
-    tmm_operand weight; /* [n, k]; absent when packed.format is not TMM_FORMAT_PLAIN. */
-    tmm_packed packed;
+    tmm_operand x;        /* [m, k] */
+    tmm_operand weight;   /* [n, k]; absent when packed.format is not TMM_FORMAT_PLAIN. */
+    tmm_weight packed;    /* A single matrix, unless there are groups. */
     tmm_operand bias;     /* [1, n], the same for every batch. */
     tmm_operand residual; /* As out. */
     tmm_operand out;      /* [m, n], or [m, n / 2] with a gate. */
     tmm_activation activation;
+    float activation_constants[2]; /* With the defaults filled in. */
     tmm_gate gate;
-    uint32_t flags; /* Includes TMM_STATIC_WEIGHT for a packed weight. */
+    tmm_norm norm;
+    tmm_row_groups groups;
+    void *workspace; /* tmm_backend.workspace_bytes of device memory, aligned to 16 bytes. */
+    uint32_t flags;  /* Includes TMM_STATIC_WEIGHT for a packed weight. */
 } tmm_problem;
 
-/* The values to pack, [n, k], with n and k possibly 0. A 16-bit weight for the fp8 format is to be
- * quantised: scale = largest finite magnitude of the row / 448 (1 if that is 0), codes rounded to
- * nearest even, non-finite values coded as NaN. */
+/* The values to pack: one matrix, with n and k possibly 0. The front end takes a stack apart;
+ * expert e is a weight of its own at data + e * (nbytes / experts), and that stride is a multiple
+ * of 128.
+ *
+ * A 16-bit weight for a lossy format is to be quantised, and comes with no parts. fp8: scale =
+ * largest finite magnitude of the row / 448 (1 if that is 0), codes rounded to nearest even,
+ * non-finite values coded as NaN. The others: see format/rounding.h. */
 typedef struct tmm_pack_source {
-    tmm_operand weight;
-    tmm_operand scale; /* In the shape that packed->scaling names; absent unless weight is e4m3. */
-    bool replaces;     /* Earlier values may be in use, and must stay if the new ones do not fit. */
+    tmm_operand weight; /* [n, k], or [n, ceil(k / 2)] bytes of 4-bit codes. */
+    /* The parts, as in tmm_part. fp8's scale may have any float dtype, and is kept as fp32. Other
+     * scales have packed->scale_dtype, which is e8m0 for MXFP4 and e4m3 for NVFP4. */
+    tmm_operand scale;
+    tmm_operand zero;      /* Or the offsets: packed->zero tells which. */
+    tmm_operand row_scale; /* Absent for 1. A single value has a row stride of 0. */
+    /* With TMM_HAS_GROUP_INDEX: in host memory, the k columns sorted by their group. Place p of
+     * the packed weight holds column order[p], and belongs to group p / group_size. */
+    const int32_t *order;
+    bool replaces;    /* Earlier values may be in use, and must stay if the new ones do not fit. */
+    bool more_follow; /* Another expert comes next, so there is no need to wait for the stream. */
     void *workspace;
     void *stream;
 } tmm_pack_source;
 
+/* An `out` of packed->dtype gets the codes or the 16-bit values, in their original columns. For a
+ * lossy format, bf16, fp16 or fp32 gets the values: worked out in fp32, by one fused multiply-add
+ * for an offset and as (code * scale) * row_scale for NVFP4, and then rounded. */
 typedef struct tmm_unpack_target {
-    tmm_operand out;  /* [count, k] */
+    tmm_operand out; /* [count, k], or [count, ceil(k / 2)] for 4-bit codes; a spare nibble is 0. */
     tmm_operand rows; /* [1, count], int32 or int64; absent for all n rows. Checked on the CPU. */
     int64_t count;    /* count and k are at least 1. */
     void *stream;
@@ -68,17 +108,22 @@ typedef struct tmm_backend {
     bool (*tactic_fits)(int32_t tactic, const tmm_problem *problem, const tmm_device_info *info);
     /* Always finds one, and honours TMM_BATCH_INVARIANT. */
     int32_t (*choose_tactic)(const tmm_problem *problem, const tmm_device_info *info);
+    int64_t (*workspace_bytes)(const tmm_problem *problem); /* The same for every tactic. */
     tmm_status (*multiply)(int32_t tactic, const tmm_problem *problem, const tmm_device_info *info,
                            void *stream, tmm_error *err);
 
     /* The fewest bytes that hold this format, scaling, n and k: a smaller nbytes is refused. */
-    int64_t (*packed_min_bytes)(const tmm_packed *packed);
+    int64_t (*packed_min_bytes)(const tmm_weight *packed);
     /* Sets nbytes, and may turn TMM_FORMAT_LOSSLESS (always bf16 here) into TMM_FORMAT_TILED. */
-    tmm_status (*pack_plan)(tmm_packed *packed, const tmm_pack_source *source, tmm_error *err);
-    tmm_status (*pack)(const tmm_packed *packed, const tmm_pack_source *source, tmm_error *err);
-    tmm_status (*unpack)(const tmm_packed *packed, const tmm_unpack_target *target, tmm_error *err);
-    tmm_status (*unpack_scale)(const tmm_packed *packed, const tmm_operand *out, void *stream,
-                               tmm_error *err);
+    tmm_status (*pack_plan)(tmm_weight *packed, const tmm_pack_source *source, tmm_error *err);
+    tmm_status (*pack)(const tmm_weight *packed, const tmm_pack_source *source, tmm_error *err);
+    tmm_status (*unpack)(const tmm_weight *packed, const tmm_unpack_target *target, tmm_error *err);
+    /* A part that the weight has, in that part's dtype. The group index is a column, [k, 1]. */
+    tmm_status (*unpack_part)(const tmm_weight *packed, tmm_part part, const tmm_operand *out,
+                              void *stream, tmm_error *err);
+    /* Copies to the host and waits, so that the front end can check zero points and groups. */
+    tmm_status (*read_bytes)(void *host, const void *memory, int64_t bytes, tmm_device device,
+                             void *stream, tmm_error *err);
 } tmm_backend;
 
 const tmm_backend *tmm_cpu_backend(void);

@@ -117,6 +117,18 @@ static tmm_status multiply(int32_t tactic, const tmm_problem *problem, const tmm
     return tmm_multiply_panels(problem, row->kernels, row->walk, info->cores, err);
 }
 
+static int64_t workspace_bytes(const tmm_problem *problem) {
+    (void)problem;
+    return 0;
+}
+
+static tmm_status read_bytes(void *host, const void *memory, int64_t bytes, tmm_device device,
+                             void *stream, tmm_error *err) {
+    (void)device, (void)stream, (void)err;
+    memcpy(host, memory, (size_t)bytes);
+    return TMM_OK;
+}
+
 const tmm_backend *tmm_cpu_backend(void) {
     static const tmm_backend backend = {
         .device_count = device_count,
@@ -125,12 +137,14 @@ const tmm_backend *tmm_cpu_backend(void) {
         .tactic_name = tactic_name,
         .tactic_fits = tactic_fits,
         .choose_tactic = choose_tactic,
+        .workspace_bytes = workspace_bytes,
         .multiply = multiply,
         .packed_min_bytes = tmm_cpu_packed_min_bytes,
         .pack_plan = tmm_cpu_pack_plan,
         .pack = tmm_cpu_pack,
         .unpack = tmm_cpu_unpack,
-        .unpack_scale = tmm_cpu_unpack_scale,
+        .unpack_part = tmm_cpu_unpack_part,
+        .read_bytes = read_bytes,
     };
     return &backend;
 }

@@ -19,7 +19,7 @@
 typedef struct walk {
     const tmm_panel *panel;
     const tmm_block *block;
-    const tmm_packed *packed;
+    const tmm_weight *packed;
     tmm_layout layout;
     const uint8_t *weights; /* The block's first row. */
     int64_t row_bytes, step_bytes;
@@ -177,7 +177,7 @@ void tmm_walk_rows(const tmm_panel *panel, const tmm_block *block) {
 }
 
 static void apply_row_scales(float *line, const tmm_panel *panel, const tmm_block *block) {
-    const tmm_packed *const packed = &panel->problem->packed;
+    const tmm_weight *const packed = &panel->problem->packed;
     const tmm_layout layout = layout_of(packed);
     const uint8_t *const has_nan = packed_at(packed, layout.has_nan + block->first);
     for (int64_t j = 0; j < block->count; j++) {

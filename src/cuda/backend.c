@@ -1,7 +1,7 @@
 /* The CUDA backend: each entry makes the tensors' device current for the length of its work. */
-#include "cuda/pack.h"
-#include "cuda/plan.h"
-#include "cuda/runtime.h"
+#include "cuda/formats/pack.h"
+#include "cuda/plan/plan.h"
+#include "cuda/runtime/runtime.h"
 
 #define RETURN_ON_DEVICE(device, work, err)                  \
     int previous = 0;                                        \
@@ -24,25 +24,26 @@ static tmm_status multiply(int32_t tactic, const tmm_problem *problem, const tmm
     RETURN_ON_DEVICE(problem->device, launch(tactic, problem, info, stream, err), err);
 }
 
-static int64_t packed_min_bytes(const tmm_packed *packed) {
+static int64_t packed_min_bytes(const tmm_weight *packed) {
     return tmm_cuda_packed_layout(packed).spill;
 }
 
-static tmm_status pack_plan(tmm_packed *packed, const tmm_pack_source *source, tmm_error *err) {
+static tmm_status pack_plan(tmm_weight *packed, const tmm_pack_source *source, tmm_error *err) {
     RETURN_ON_DEVICE(packed->device, tmm_cuda_pack_plan(packed, source, err), err);
 }
 
-static tmm_status pack(const tmm_packed *packed, const tmm_pack_source *source, tmm_error *err) {
+static tmm_status pack(const tmm_weight *packed, const tmm_pack_source *source, tmm_error *err) {
     RETURN_ON_DEVICE(packed->device, tmm_cuda_pack(packed, source, err), err);
 }
 
-static tmm_status unpack(const tmm_packed *packed, const tmm_unpack_target *target,
+static tmm_status unpack(const tmm_weight *packed, const tmm_unpack_target *target,
                          tmm_error *err) {
     RETURN_ON_DEVICE(packed->device, tmm_cuda_unpack(packed, target, err), err);
 }
 
-static tmm_status unpack_scale(const tmm_packed *packed, const tmm_operand *out, void *stream,
-                               tmm_error *err) {
+static tmm_status unpack_part(const tmm_weight *packed, tmm_part part, const tmm_operand *out,
+                              void *stream, tmm_error *err) {
+    (void)part;
     RETURN_ON_DEVICE(packed->device, tmm_cuda_unpack_scale(packed, out, stream, err), err);
 }
 
@@ -59,7 +60,7 @@ const tmm_backend *tmm_cuda_backend(void) {
         .pack_plan = pack_plan,
         .pack = pack,
         .unpack = unpack,
-        .unpack_scale = unpack_scale,
+        .unpack_part = unpack_part,
     };
     return &backend;
 }

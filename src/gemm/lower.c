@@ -1,5 +1,7 @@
 #include "gemm/lower.h"
 
+#include "pack/check.h"
+
 /* Counts dimensions from the last, which is 1, as broadcasting does. */
 static int64_t leading_stride(const tmm_tensor *tensor, int32_t back) {
     if (!tensor || back > tensor->ndim || tensor->shape[tensor->ndim - back] == 1) return 0;
@@ -95,7 +97,7 @@ void tmm_lower(tmm_lowered *lowered, const tmm_call *call, const tmm_tensor *out
         .x = operand_of(call->x, batch.x, rows.extent, rows.x, 1),
         .weight = operand_of(call->weight, batch.weight, call->n,
                              leading_stride(call->weight, n_back), k_back),
-        .packed = call->packed ? *call->packed : (tmm_packed){0},
+        .packed = call->packed ? tmm_weight_of(call->packed) : (tmm_weight){0},
         .bias = operand_of(options->bias, 0, 1, 0, 1),
         .residual = operand_of(options->residual, batch.residual, rows.extent, rows.residual, 1),
         .out = operand_of(out, batch.out, rows.extent, rows.out, 1),

@@ -39,7 +39,8 @@ tmm_status tmm_check_packed(const tmm_packed *packed, const tmm_backend *backend
         return refuse("n", packed->n, "outside 0 to 2^30", err);
     if (packed->k < 0 || packed->k > TMM_MAX_EXTENT)
         return refuse("k", packed->k, "outside 0 to 2^30", err);
-    if (packed->nbytes < backend->packed_min_bytes(packed))
+    const tmm_weight described = tmm_weight_of(packed);
+    if (packed->nbytes < backend->packed_min_bytes(&described))
         return refuse("nbytes", packed->nbytes, "too few for its shape", err);
     if (!packed->data && packed->nbytes > 0) return TMM_FAIL(err, NULL_ARGUMENT, "packed->data");
     if ((uintptr_t)packed->nbytes > UINTPTR_MAX - (uintptr_t)packed->data)

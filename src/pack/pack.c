@@ -116,7 +116,9 @@ tmm_status tmm_pack_plan(tmm_packed *packed, const tmm_tensor *weight,
         return TMM_FAIL(err, NULL_ARGUMENT, "options->workspace");
     }
     const tmm_pack_source source = lower(weight, &options);
-    TMM_TRY(backend->pack_plan(&plan, &source, err));
+    tmm_weight described = tmm_weight_of(&plan);
+    TMM_TRY(backend->pack_plan(&described, &source, err));
+    plan.format = described.format, plan.nbytes = described.nbytes;
     *packed = plan;
     return TMM_OK;
 }
@@ -153,7 +155,8 @@ static tmm_status write_values(const tmm_packed *packed, const tmm_tensor *weigh
     TMM_TRY(check_same_scaling(packed, options.scale, err));
     tmm_pack_source source = lower(weight, &options);
     source.replaces = replaces;
-    return backend->pack(packed, &source, err);
+    const tmm_weight described = tmm_weight_of(packed);
+    return backend->pack(&described, &source, err);
 }
 
 tmm_status tmm_pack(const tmm_packed *packed, const tmm_tensor *weight,

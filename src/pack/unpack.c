@@ -66,7 +66,8 @@ tmm_status tmm_unpack(const tmm_tensor *out, const tmm_packed *packed, const tmm
     }
     if (tmm_element_count(out) == 0) return TMM_OK;
     target.out = tmm_matrix_operand(out);
-    return backend->unpack(packed, &target, err);
+    const tmm_weight described = tmm_weight_of(packed);
+    return backend->unpack(&described, &target, err);
 }
 
 tmm_status tmm_unpack_scale(const tmm_tensor *out, const tmm_packed *packed, void *stream,
@@ -84,5 +85,6 @@ tmm_status tmm_unpack_scale(const tmm_tensor *out, const tmm_packed *packed, voi
     }
     if (tmm_element_count(out) == 0) return TMM_OK;
     const tmm_operand scale = tmm_matrix_operand(out);
-    return backend->unpack_scale(packed, &scale, stream, err);
+    const tmm_weight described = tmm_weight_of(packed);
+    return backend->unpack_part(&described, TMM_PART_SCALE, &scale, stream, err);
 }

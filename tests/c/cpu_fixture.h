@@ -98,9 +98,9 @@ static inline bool same_bits(const matrix *a, const matrix *b) {
 static inline void release(const matrix *old) { free(old->storage); }
 
 /* `scale` is NULL unless the weight is e4m3. The caller frees the result's data. */
-static inline tmm_packed new_packed(tmm_format format, const matrix *weight, const matrix *scale,
+static inline tmm_weight new_packed(tmm_format format, const matrix *weight, const matrix *scale,
                                     tmm_scaling scaling) {
-    tmm_packed packed = {.n = weight->rows,
+    tmm_weight packed = {.n = weight->rows,
                          .k = weight->columns,
                          .device = {TMM_CPU, 0},
                          .format = format,
@@ -137,7 +137,7 @@ static inline tmm_problem problem_of(const matrix *out, const matrix *x, const m
                          .out = out->view};
 }
 
-static inline tmm_problem with_packed(tmm_problem problem, const tmm_packed *packed) {
+static inline tmm_problem with_packed(tmm_problem problem, const tmm_weight *packed) {
     problem.weight = (tmm_operand){0};
     problem.packed = *packed;
     return problem;

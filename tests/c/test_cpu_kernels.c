@@ -11,7 +11,7 @@ static float power_of_two(void) { return 0.25F * (float)PICK(1, 2, 4, -8); }
 /* A weight in any format, beside the values that it stands for. */
 typedef struct test_weight {
     matrix values, scale;
-    tmm_packed packed;
+    tmm_weight packed;
 } test_weight;
 
 static test_weight new_weight(tmm_format format, tmm_dtype dtype, int64_t batch, int64_t n,
@@ -173,8 +173,8 @@ static void test_lossless_gives_the_bits_of_tiled(void) {
     enum { N = 41, K = 4200 };
     const matrix weight = filled(new_matrix(TMM_BF16, 1, N, K, DENSE), weight_with_outliers);
     set_value(&weight, 3 * K + 2048, INFINITY), set_value(&weight, 5 * K - 1, NAN);
-    const tmm_packed tiled = new_packed(TMM_FORMAT_TILED, &weight, NULL, TMM_SCALE_NONE);
-    const tmm_packed lossless = new_packed(TMM_FORMAT_LOSSLESS, &weight, NULL, TMM_SCALE_NONE);
+    const tmm_weight tiled = new_packed(TMM_FORMAT_TILED, &weight, NULL, TMM_SCALE_NONE);
+    const tmm_weight lossless = new_packed(TMM_FORMAT_LOSSLESS, &weight, NULL, TMM_SCALE_NONE);
     CHECK(lossless.format == TMM_FORMAT_LOSSLESS);
     for (int64_t m = 1; m < 70; m *= 4) {
         const matrix x = filled(new_matrix(TMM_BF16, 1, m, K, DENSE), weight_like);
@@ -201,7 +201,7 @@ static void test_every_fp8_code_is_decoded(tmm_dtype dtype) {
     for (int code = 0; code < CODES; code++) weight.storage[code * K + code % K] = (uint8_t)code;
     const matrix scale = new_matrix(TMM_F32, 1, 1, 1, DENSE);
     set_value(&scale, 0, 1.0F + 0x1p-12F); /* Lost if it were applied in 16 bits. */
-    const tmm_packed packed = new_packed(TMM_FORMAT_FP8, &weight, &scale, TMM_SCALE_PER_TENSOR);
+    const tmm_weight packed = new_packed(TMM_FORMAT_FP8, &weight, &scale, TMM_SCALE_PER_TENSOR);
     const matrix x = new_matrix(dtype, 1, 1, K, DENSE);
     for (int j = 0; j < K; j++) set_value(&x, j, (float)(j + 1));
     const matrix out = new_matrix(TMM_F32, 1, 1, CODES, DENSE);

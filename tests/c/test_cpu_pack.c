@@ -1,13 +1,13 @@
 /* The CPU's packed formats: what goes in comes out, in how many bits. */
 #include "cpu_fixture.h"
 
-static void unpack_into(const matrix *out, const tmm_packed *packed, const tmm_operand *rows) {
+static void unpack_into(const matrix *out, const tmm_weight *packed, const tmm_operand *rows) {
     tmm_unpack_target target = {.out = out->view, .count = out->rows};
     if (rows) target.rows = *rows;
     CHECK(tmm_cpu_backend()->unpack(packed, &target, NULL) == TMM_OK);
 }
 
-static void check_holds(const tmm_packed *packed, const matrix *weight) {
+static void check_holds(const tmm_weight *packed, const matrix *weight) {
     const matrix back =
         new_matrix(packed->dtype, 1, packed->n, packed->k, (arrangement)random_below(ARRANGEMENTS));
     if (element_count(&back) > 0) unpack_into(&back, packed, NULL);
@@ -28,7 +28,7 @@ static void test_every_shape_and_stride_comes_back(void) {
                               PICK(0, 1, 63, 64, 65, 700), (arrangement)random_below(ARRANGEMENTS)),
                    weight_like);
         const matrix scale = filled(new_matrix(TMM_F16, 1, 1, 1, DENSE), weight_like);
-        const tmm_packed packed = new_packed(format, &weight, is_fp8 ? &scale : NULL,
+        const tmm_weight packed = new_packed(format, &weight, is_fp8 ? &scale : NULL,
                                              is_fp8 ? TMM_SCALE_PER_TENSOR : TMM_SCALE_NONE);
         CHECK(packed.format == format);
         check_holds(&packed, &weight);
@@ -43,7 +43,7 @@ static void test_lossless_keeps_every_bit_pattern(void) {
         for (int64_t bits = 0; bits < 65536; bits++) {
             *(uint16_t *)element(&weight, bits * spacing) = (uint16_t)bits;
         }
-        const tmm_packed packed = new_packed(TMM_FORMAT_LOSSLESS, &weight, NULL, TMM_SCALE_NONE);
+        const tmm_weight packed = new_packed(TMM_FORMAT_LOSSLESS, &weight, NULL, TMM_SCALE_NONE);
         CHECK(packed.format == TMM_FORMAT_LOSSLESS);
         check_holds(&packed, &weight);
         free(packed.data), release(&weight);
@@ -63,7 +63,7 @@ static void test_awkward_weights_stay_under_twelve_and_a_quarter_bits(void) {
                 factor = 0.0F;
             set_value(&weight, i, value_at(&weight, i) * factor);
         }
-        const tmm_packed packed = new_packed(TMM_FORMAT_LOSSLESS, &weight, NULL, TMM_SCALE_NONE);
+        const tmm_weight packed = new_packed(TMM_FORMAT_LOSSLESS, &weight, NULL, TMM_SCALE_NONE);
         CHECK((double)packed.nbytes * 8 <= 12.25 * (double)element_count(&weight));
         check_holds(&packed, &weight);
         free(packed.data), release(&weight);
@@ -78,7 +78,7 @@ static matrix random_bits(int64_t n, int64_t k) {
 
 static void test_random_bits_fall_back_to_tiled(void) {
     const matrix weight = random_bits(16, 256);
-    const tmm_packed packed = new_packed(TMM_FORMAT_LOSSLESS, &weight, NULL, TMM_SCALE_NONE);
+    const tmm_weight packed = new_packed(TMM_FORMAT_LOSSLESS, &weight, NULL, TMM_SCALE_NONE);
     CHECK(packed.format == TMM_FORMAT_TILED);
     check_holds(&packed, &weight);
     free(packed.data), release(&weight);
@@ -89,7 +89,7 @@ static void test_repack_takes_what_fits_and_keeps_the_old_values_otherwise(void)
     memset(zeros.storage, 0, (size_t)zeros.bytes);
     const matrix trained = trained_weight(200, 512);
     const matrix noise = random_bits(200, 512);
-    const tmm_packed packed = new_packed(TMM_FORMAT_LOSSLESS, &zeros, NULL, TMM_SCALE_NONE);
+    const tmm_weight packed = new_packed(TMM_FORMAT_LOSSLESS, &zeros, NULL, TMM_SCALE_NONE);
     tmm_pack_source source = {.weight = trained.view, .replaces = true};
     CHECK(tmm_cpu_backend()->pack(&packed, &source, NULL) == TMM_OK);
     source.weight = noise.view;
@@ -100,7 +100,7 @@ static void test_repack_takes_what_fits_and_keeps_the_old_values_otherwise(void)
 
 static void test_chosen_rows_are_unpacked(void) {
     const matrix weight = trained_weight(50, 100);
-    const tmm_packed packed = new_packed(TMM_FORMAT_LOSSLESS, &weight, NULL, TMM_SCALE_NONE);
+    const tmm_weight packed = new_packed(TMM_FORMAT_LOSSLESS, &weight, NULL, TMM_SCALE_NONE);
     int32_t chosen[] = {49, 0, 7, 7};
     const matrix out = new_matrix(TMM_BF16, 1, 4, 100, DENSE);
     unpack_into(&out, &packed, &(tmm_operand){chosen, TMM_I32, 0, 0, 1});
@@ -115,11 +115,12 @@ static void test_quantising_scales_each_row_to_its_largest_finite_value(void) {
     for (int64_t j = 0; j < 100; j++) set_value(&weight, 200 + j, 0.0F);
     set_value(&weight, 5, -7.0F), set_value(&weight, 6, INFINITY), set_value(&weight, 199, 0.875F);
     const float scales[] = {0x1p-6F, 0x1p-9F, 1.0F};
-    const tmm_packed packed = new_packed(TMM_FORMAT_FP8, &weight, NULL, TMM_SCALE_PER_CHANNEL);
+    const tmm_weight packed = new_packed(TMM_FORMAT_FP8, &weight, NULL, TMM_SCALE_PER_CHANNEL);
     const matrix back = new_matrix(TMM_F32, 1, 3, 100, PADDED);
     const matrix scale = new_matrix(TMM_F32, 1, 3, 1, PADDED);
     unpack_into(&back, &packed, NULL);
-    CHECK(tmm_cpu_backend()->unpack_scale(&packed, &scale.view, NULL, NULL) == TMM_OK);
+    CHECK(tmm_cpu_backend()->unpack_part(&packed, TMM_PART_SCALE, &scale.view, NULL, NULL) ==
+          TMM_OK);
     for (int64_t i = 0; i < 300; i++) {
         CHECK(value_at(&scale, i / 100) == scales[i / 100]);
         const float bound = fmaxf(fabsf(value_at(&weight, i)) / 16, scales[i / 100] * 0x1p-10F);

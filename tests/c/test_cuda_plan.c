@@ -2,8 +2,8 @@
 #include <math.h>
 
 #include "check.h"
-#include "cuda/cost.h"
-#include "cuda/plan.h"
+#include "cuda/plan/cost.h"
+#include "cuda/plan/plan.h"
 
 #define COUNT(array) (sizeof(array) / sizeof(array)[0])
 #define GPU(multiprocessors, level, kilobytes, megabytes)                                  \
@@ -39,7 +39,7 @@ static tmm_problem problem(int64_t m, int64_t n, int64_t k, storage stored) {
                                                    : 3};
         return p;
     }
-    p.packed = (tmm_packed){.n = n, .k = k, .format = TMM_FORMAT_FP8};
+    p.packed = (tmm_weight){.n = n, .k = k, .format = TMM_FORMAT_FP8};
     if (stored < FP8) p.packed.format = stored == TILED ? TMM_FORMAT_TILED : TMM_FORMAT_LOSSLESS;
     if (stored >= FP8)
         p.packed.scaling = stored == FP8 ? TMM_SCALE_PER_CHANNEL : TMM_SCALE_PER_BLOCK;

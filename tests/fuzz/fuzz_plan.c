@@ -2,7 +2,7 @@
 #include <string.h>
 
 #include "call.h"
-#include "cuda/plan.h"
+#include "cuda/plan/plan.h"
 #include "gemm/lower.h"
 
 static int64_t any_extent(input *in) {

@@ -1,7 +1,7 @@
 /* Gives fit.py the library's own view of a tactic on an H100, whether or not it is in the table. */
 #include <math.h>
 
-#include "cuda/cost.h"
+#include "cuda/plan/cost.h"
 #include "trial.h"
 
 static const tmm_device_info h100 = {.cores = 132,

@@ -7,8 +7,8 @@
 #include <cstdio>
 #include <cstdlib>
 
-#include "cuda/pack.h"
-#include "cuda/runtime.h"
+#include "cuda/formats/pack.h"
+#include "cuda/runtime/runtime.h"
 #include "trial.h"
 
 namespace {
@@ -71,7 +71,7 @@ struct Bench {
             check(cudaEventCreate(&pair[0])), check(cudaEventCreate(&pair[1]));
     }
 
-    void load_copies(const trial &t, tmm_packed packed) {
+    void load_copies(const trial &t, tmm_weight packed) {
         if (t.n == loaded.n && t.k == loaded.k && t.format == loaded.format) return;
         loaded = t, bytes = int64_t{2} * t.n * t.k;
         copies = std::clamp<int64_t>(COLD_BYTES / bytes, 4, 32);

@@ -4,7 +4,7 @@
 
 #include <string.h>
 
-#include "cuda/tactic.h"
+#include "cuda/plan/tactic.h"
 
 typedef struct trial {
     int32_t n, k, format, m, static_weight;

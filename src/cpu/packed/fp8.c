@@ -3,7 +3,7 @@
 #include "error/fail.h"
 
 typedef struct fp8_job {
-    const tmm_packed *packed;
+    const tmm_weight *packed;
     tmm_dtype source;
 } fp8_job;
 
@@ -33,7 +33,7 @@ static void quantize(uint8_t *codes, const uint16_t *values, int64_t count, tmm_
 
 static void write_row(void *context, int64_t row, const void *values) {
     const fp8_job *const job = context;
-    const tmm_packed *const packed = job->packed;
+    const tmm_weight *const packed = job->packed;
     const tmm_layout layout = layout_of(packed);
     const bool has_codes = job->source == TMM_F8_E4M3FN;
     const float scale = has_codes ? 1.0F : choose_scale(values, packed->k, job->source);
@@ -53,7 +53,7 @@ static void write_row(void *context, int64_t row, const void *values) {
     ((uint8_t *)packed_at(packed, layout.has_nan))[row] = has_nan;
 }
 
-tmm_status tmm_pack_fp8(const tmm_packed *packed, const tmm_pack_source *source, tmm_error *err) {
+tmm_status tmm_pack_fp8(const tmm_weight *packed, const tmm_pack_source *source, tmm_error *err) {
     fp8_job job = {packed, source->weight.dtype};
     TMM_TRY(tmm_visit_rows(packed, &source->weight, write_row, &job, err));
     if (source->scale.dtype == TMM_DTYPE_NONE) return TMM_OK;

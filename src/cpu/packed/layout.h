@@ -41,7 +41,7 @@ typedef struct tmm_layout {
     int64_t min_bytes;
 } tmm_layout;
 
-static inline tmm_layout layout_of(const tmm_packed *packed) {
+static inline tmm_layout layout_of(const tmm_weight *packed) {
     const int64_t n = packed->n;
     const int64_t steps = ceil_div(packed->k, TMM_STEP);
     tmm_layout layout = {0};
@@ -68,12 +68,12 @@ static inline tmm_layout layout_of(const tmm_packed *packed) {
     return layout;
 }
 
-static inline void *packed_at(const tmm_packed *packed, int64_t offset) {
+static inline void *packed_at(const tmm_weight *packed, int64_t offset) {
     return (char *)packed->data + offset;
 }
 
 /* The scales of one row: a single one, or one for each block of columns. */
-static inline float *row_scales(const tmm_packed *packed, const tmm_layout *layout, int64_t row) {
+static inline float *row_scales(const tmm_weight *packed, const tmm_layout *layout, int64_t row) {
     float *const scales = packed_at(packed, layout->scales);
     if (packed->scaling == TMM_SCALE_PER_TENSOR) return scales;
     if (packed->scaling == TMM_SCALE_PER_CHANNEL) return scales + row;

@@ -14,7 +14,7 @@ typedef struct row_survey {
 } row_survey;
 
 typedef struct survey {
-    const tmm_packed *packed;
+    const tmm_weight *packed;
     row_survey *rows;
     int64_t exceptions;
 } survey;
@@ -68,7 +68,7 @@ static void survey_row(void *context, int64_t row, const void *values) {
 }
 
 /* The caller frees result->rows, after a failure too. */
-static tmm_status take_survey(survey *result, const tmm_packed *packed, const tmm_operand *weight,
+static tmm_status take_survey(survey *result, const tmm_weight *packed, const tmm_operand *weight,
                               tmm_error *err) {
     *result = (survey){packed, calloc((size_t)packed->n + 1, sizeof(row_survey)), 0};
     if (!result->rows) {
@@ -83,11 +83,11 @@ static tmm_status take_survey(survey *result, const tmm_packed *packed, const tm
     return TMM_OK;
 }
 
-static int64_t bytes_with(const tmm_packed *packed, int64_t exceptions) {
+static int64_t bytes_with(const tmm_weight *packed, int64_t exceptions) {
     return layout_of(packed).exceptions + exceptions * (int64_t)sizeof(uint32_t);
 }
 
-tmm_status tmm_plan_lossless(tmm_packed *packed, const tmm_operand *weight, tmm_error *err) {
+tmm_status tmm_plan_lossless(tmm_weight *packed, const tmm_operand *weight, tmm_error *err) {
     if (packed->k > TMM_LOSSLESS_MAX_K) {
         packed->format = TMM_FORMAT_TILED;
         return TMM_OK;
@@ -137,7 +137,7 @@ static bool encode_step(uint8_t *step, const uint16_t *values, tmm_patterns patt
 /* Padding decodes to a positive, finite value, which x's zero padding turns into +0. */
 static void encode_row(void *context, int64_t row, const void *row_values) {
     const survey *const whole = context;
-    const tmm_packed *const packed = whole->packed;
+    const tmm_weight *const packed = whole->packed;
     const tmm_layout layout = layout_of(packed);
     const tmm_patterns patterns = whole->rows[row].patterns;
     uint32_t *const exceptions = packed_at(packed, layout.exceptions);
@@ -164,7 +164,7 @@ static void encode_row(void *context, int64_t row, const void *row_values) {
     ((uint32_t *)packed_at(packed, layout.starts))[row + 1] = next;
 }
 
-tmm_status tmm_pack_lossless(const tmm_packed *packed, const tmm_operand *weight, tmm_error *err) {
+tmm_status tmm_pack_lossless(const tmm_weight *packed, const tmm_operand *weight, tmm_error *err) {
     survey found;
     tmm_status status = take_survey(&found, packed, weight, err);
     const int64_t needed = bytes_with(packed, found.exceptions);

@@ -40,7 +40,7 @@ static void visit_range(void *context, int64_t begin, int64_t end, int32_t worke
     }
 }
 
-tmm_status tmm_visit_rows(const tmm_packed *packed, const tmm_operand *weight,
+tmm_status tmm_visit_rows(const tmm_weight *packed, const tmm_operand *weight,
                           tmm_row_visitor *visit, void *context, tmm_error *err) {
     if (packed->n == 0) return TMM_OK;
     const int64_t grain = max64(BAND_ROWS, WEIGHTS_PER_RANGE / max64(packed->k, 1));
@@ -63,27 +63,27 @@ tmm_status tmm_visit_rows(const tmm_packed *packed, const tmm_operand *weight,
 }
 
 static void write_tiled_row(void *context, int64_t row, const void *values) {
-    const tmm_packed *const packed = context;
+    const tmm_weight *const packed = context;
     const int64_t row_bytes = layout_of(packed).row_bytes;
     const int64_t used = packed->k * (int64_t)sizeof(uint16_t);
     memcpy(packed_at(packed, row * row_bytes), values, (size_t)used);
     memset(packed_at(packed, row * row_bytes + used), 0, (size_t)(row_bytes - used));
 }
 
-int64_t tmm_cpu_packed_min_bytes(const tmm_packed *packed) { return layout_of(packed).min_bytes; }
+int64_t tmm_cpu_packed_min_bytes(const tmm_weight *packed) { return layout_of(packed).min_bytes; }
 
-tmm_status tmm_cpu_pack_plan(tmm_packed *packed, const tmm_pack_source *source, tmm_error *err) {
+tmm_status tmm_cpu_pack_plan(tmm_weight *packed, const tmm_pack_source *source, tmm_error *err) {
     if (packed->format == TMM_FORMAT_LOSSLESS)
         TMM_TRY(tmm_plan_lossless(packed, &source->weight, err));
     if (packed->format != TMM_FORMAT_LOSSLESS) packed->nbytes = layout_of(packed).min_bytes;
     return TMM_OK;
 }
 
-tmm_status tmm_cpu_pack(const tmm_packed *packed, const tmm_pack_source *source, tmm_error *err) {
+tmm_status tmm_cpu_pack(const tmm_weight *packed, const tmm_pack_source *source, tmm_error *err) {
     if (layout_of(packed).min_bytes == 0) return TMM_OK;
     if (packed->format == TMM_FORMAT_LOSSLESS)
         return tmm_pack_lossless(packed, &source->weight, err);
     if (packed->format == TMM_FORMAT_FP8) return tmm_pack_fp8(packed, source, err);
-    tmm_packed target = *packed;
+    tmm_weight target = *packed;
     return tmm_visit_rows(packed, &source->weight, write_tiled_row, &target, err);
 }

@@ -4,7 +4,7 @@
 
 #define WEIGHTS_PER_RANGE 65536
 
-tmm_row_reader tmm_start_row(const tmm_packed *packed, int64_t row) {
+tmm_row_reader tmm_start_row(const tmm_weight *packed, int64_t row) {
     const tmm_layout layout = layout_of(packed);
     tmm_row_reader reader = {.packed = packed, .step = packed_at(packed, row * layout.row_bytes)};
     if (packed->format == TMM_FORMAT_FP8) reader.scales = row_scales(packed, &layout, row);
@@ -53,7 +53,7 @@ static void read_bits(tmm_row_reader *reader, void *bits) {
 }
 
 void tmm_read_step(tmm_row_reader *reader, float *values) {
-    const tmm_packed *const packed = reader->packed;
+    const tmm_weight *const packed = reader->packed;
     const int64_t block =
         packed->scaling == TMM_SCALE_PER_BLOCK ? reader->column / TMM_SCALE_BLOCK : 0;
     uint16_t bits[TMM_STEP];
@@ -67,7 +67,7 @@ void tmm_read_step(tmm_row_reader *reader, float *values) {
 }
 
 typedef struct unpack_job {
-    const tmm_packed *packed;
+    const tmm_weight *packed;
     const tmm_unpack_target *target;
 } unpack_job;
 
@@ -98,7 +98,7 @@ static void copy_step(tmm_row_reader *reader, const tmm_operand *out, int64_t of
 static void unpack_rows(void *context, int64_t begin, int64_t end, int32_t worker) {
     (void)worker;
     const unpack_job *const job = context;
-    const tmm_packed *const packed = job->packed;
+    const tmm_weight *const packed = job->packed;
     const tmm_operand *const out = &job->target->out;
     for (int64_t i = begin; i < end; i++) {
         tmm_row_reader reader = tmm_start_row(packed, source_row(&job->target->rows, i));
@@ -115,7 +115,7 @@ static void unpack_rows(void *context, int64_t begin, int64_t end, int32_t worke
     }
 }
 
-tmm_status tmm_cpu_unpack(const tmm_packed *packed, const tmm_unpack_target *target,
+tmm_status tmm_cpu_unpack(const tmm_weight *packed, const tmm_unpack_target *target,
                           tmm_error *err) {
     (void)err;
     unpack_job job = {packed, target};
@@ -124,9 +124,9 @@ tmm_status tmm_cpu_unpack(const tmm_packed *packed, const tmm_unpack_target *tar
     return TMM_OK;
 }
 
-tmm_status tmm_cpu_unpack_scale(const tmm_packed *packed, const tmm_operand *out, void *stream,
-                                tmm_error *err) {
-    (void)stream, (void)err;
+tmm_status tmm_cpu_unpack_part(const tmm_weight *packed, tmm_part part, const tmm_operand *out,
+                               void *stream, tmm_error *err) {
+    (void)part, (void)stream, (void)err;
     const tmm_layout layout = layout_of(packed);
     for (int64_t i = 0; i < layout.scale_rows && layout.scale_columns > 0; i++) {
         const float *const scales = packed_at(packed, layout.scales);

@@ -1,0 +1,158 @@
+#include "cuda/plan/cost.h"
+
+#include <math.h>
+#include <string.h>
+
+enum { FIRST_LAYER = 64, SECOND_LAYER = 32 };
+
+#include "cuda/plan/cost_weights.inc"
+
+_Static_assert(sizeof first_weights == sizeof(float[TMM_COST_FEATURES + 1][FIRST_LAYER]) &&
+                   sizeof second_weights == sizeof(float[FIRST_LAYER + 1][SECOND_LAYER]) &&
+                   sizeof last_weights == sizeof(float[SECOND_LAYER + 1]),
+               "the weights are of another network: run tools/cost_model/fit.py");
+
+/* Round figures for an H100, in bytes a microsecond and in microseconds. */
+static const float memory_rate = 3.1e6F;
+static const float cache_rate = 7e6F;
+static const float core_intake_rate = 1e5F;
+static const float exchange_rate = 2e4F;
+static const float memory_latency = 0.9F;
+static const float launch_time = 2.0F;
+/* The share of the multiprocessors that clusters of each size can fill, as none spans two GPCs. */
+static const float cluster_reach[] = {1, 1, 1, 0.887F, 0.91F, 0.835F, 0.773F, 0.796F, 0.91F};
+
+/* How the blocks spread over the device. */
+typedef struct spread {
+    float row_tiles, token_tiles, blocks;
+    float load;     /* Blocks a multiprocessor, on average. */
+    float busiest;  /* And on the one with most. */
+    float resident; /* How many fit on one at a time. */
+    float waves;
+} spread;
+
+static spread spread_of(const tmm_cuda_schedule *s, const tmm_problem *p,
+                        const tmm_cuda_layout *layout, const tmm_device_info *info) {
+    const float cores = (float)info->cores * cluster_reach[s->splits * s->sharers];
+    spread d = {
+        .row_tiles = (float)tmm_round_up(tmm_ceil_div(layout->panels, s->panels), s->sharers),
+        .token_tiles = (float)tmm_ceil_div(p->m, s->tokens),
+        .resident = fmaxf(1.0F, (float)tmm_cuda_resident_blocks(s, layout->encoding, p->m, info))};
+    d.blocks = d.row_tiles * d.token_tiles * (float)s->splits * (float)p->batch;
+    d.load = d.blocks / fmaxf(1.0F, cores);
+    d.busiest = ceilf(d.load);
+    d.waves = ceilf(d.busiest / d.resident);
+    return d;
+}
+
+/* Keeps an input within the range that the network was fitted on. */
+static float limited_log(float value) { return fmaxf(-4.0F, fminf(4.0F, logf(value + 1e-9F))); }
+
+float tmm_cuda_cost_features(float features[TMM_COST_FEATURES], const tmm_cuda_schedule *s,
+                             const tmm_problem *p, const tmm_device_info *info) {
+    const tmm_cuda_layout layout = tmm_cuda_weight_layout(p);
+    const spread d = spread_of(s, p, &layout, info);
+    const bool wgmma = s->family == TMM_FAMILY_WGMMA;
+    const bool plain = layout.encoding == TMM_ENCODING_PLAIN;
+    const bool decoded = layout.encoding >= TMM_ENCODING_LOSSLESS;
+    const float panels = (float)s->panels;
+    const float tokens = (float)(p->m < s->tokens ? p->m : s->tokens);
+    const float chunks = (float)tmm_ceil_div(layout.chunks, s->splits);
+    const float steps = ceilf(chunks / (float)s->slices);
+    const float ring_chunks = (float)(s->stages * (wgmma ? 1 : s->slices));
+    const float unit = (float)TMM_UNIT_BYTES(layout.encoding);
+    const float weight_bytes = unit * (float)layout.panels * (float)layout.chunks * (float)p->batch;
+    const float x_bytes = 2.0F * (float)p->m * (float)p->k * (float)p->batch;
+    const float sum_bytes = 4.0F * 2 * TMM_HALF_PANEL * panels * tokens;
+    const float tensor_panels =
+        wgmma ? (float)tmm_round_up(s->panels, TMM_PANELS_PER_WARPGROUP) : 2 * panels;
+
+    const float memory = weight_bytes / memory_rate;
+    const float cache =
+        (weight_bytes * d.token_tiles + x_bytes * d.row_tiles / (float)s->sharers) / cache_rate;
+    const float intake =
+        d.busiest * chunks * (panels * unit + tokens * TMM_ROW_BYTES) / core_intake_rate;
+    const float refills = d.waves * chunks / ring_chunks * memory_latency;
+    const float walk = d.waves * steps * (decoded ? 0.2F : 0.15F);
+    const float arithmetic = d.busiest * chunks * tensor_panels *
+                             fmaxf(3e-4F * (float)s->tokens, decoded ? 0.015F : 0.0F);
+    const float exchange = d.busiest * sum_bytes * (1.5F - 1.0F / (float)s->splits) / exchange_rate;
+    const float stream =
+        fmaxf(fmaxf(fmaxf(memory, cache), fmaxf(intake, refills)), fmaxf(walk, arithmetic));
+    const float estimate = launch_time + stream + exchange / fminf(d.busiest, d.resident);
+
+    const float inputs[TMM_COST_FEATURES] = {
+        memory / estimate,
+        cache / estimate,
+        intake / estimate,
+        refills / estimate,
+        walk / estimate,
+        arithmetic / estimate,
+        exchange / estimate,
+        launch_time / estimate,
+        limited_log(estimate / 10.0F),
+        limited_log(d.load),
+        d.load / d.busiest,
+        d.load / (d.waves * d.resident),
+        1.0F / d.busiest,
+        1.0F / d.resident,
+        1.0F / d.waves,
+        fminf(1.0F, fmaxf(0.0F, d.resident / d.load - 1.0F)), /* Room for the next kernel. */
+        fminf(1.0F, ring_chunks / fmaxf(1.0F, chunks)),
+        limited_log(panels),
+        limited_log((float)s->tokens),
+        limited_log((float)s->splits),
+        limited_log((float)s->slices),
+        limited_log((float)s->sharers),
+        limited_log(d.token_tiles),
+        limited_log(steps),
+        tokens / (float)s->tokens,
+        (float)(s->splits * s->sharers > 1),
+        (float)(s->panels % 2),
+        (float)wgmma,
+        unit / TMM_WIDE_UNIT_BYTES,
+        (float)decoded,
+        (float)(plain && !(p->flags & TMM_STATIC_WEIGHT)),
+        (float)(plain && p->k % TMM_CHUNK != 0),
+        (float)(p->n % (2 * TMM_HALF_PANEL) != 0),
+        limited_log((float)(s->splits * s->sharers)),
+        limited_log((float)s->stages),
+        limited_log(tensor_panels * (float)s->slices),
+        limited_log(weight_bytes / (float)info->cache_bytes),
+        tanhf(8.0F * limited_log(d.load)), /* A few blocks too many cost a second wave. */
+        tanhf(8.0F * limited_log(d.load / d.resident)),
+        (float)layout.panels / (d.row_tiles * panels),
+        (float)(layout.encoding == TMM_ENCODING_TILED),
+        limited_log(chunks / 16.0F),
+        fminf(4.0F, d.waves * launch_time / estimate)}; /* Every wave has to start up. */
+    memcpy(features, inputs, sizeof inputs);
+    return logf(estimate);
+}
+
+/* `weights` has a row for each input, and then one of biases. */
+static void apply_layer(float *restrict out, int outputs, const float *in, int inputs,
+                        const float *weights) {
+    for (int j = 0; j < outputs; j++) out[j] = weights[inputs * outputs + j];
+    for (int i = 0; i < inputs; i++) {
+        for (int j = 0; j < outputs; j++) out[j] += in[i] * weights[i * outputs + j];
+    }
+}
+
+static void rectify(float *values, int count) {
+    for (int i = 0; i < count; i++) values[i] = values[i] > 0.0F ? values[i] : 0.0F;
+}
+
+float tmm_cuda_log_time(const tmm_cuda_schedule *schedule, const tmm_problem *problem,
+                        const tmm_device_info *info) {
+    float features[TMM_COST_FEATURES];
+    float first[FIRST_LAYER];
+    float second[SECOND_LAYER];
+    float correction;
+    const float estimate = tmm_cuda_cost_features(features, schedule, problem, info);
+    apply_layer(first, FIRST_LAYER, features, TMM_COST_FEATURES, first_weights);
+    rectify(first, FIRST_LAYER);
+    apply_layer(second, SECOND_LAYER, first, FIRST_LAYER, second_weights);
+    rectify(second, SECOND_LAYER);
+    apply_layer(&correction, 1, second, SECOND_LAYER, last_weights);
+    return estimate + 0.7F * tanhf(correction); /* At most a factor of two. */
+}
