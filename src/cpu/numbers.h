@@ -1,4 +1,4 @@
-/* Conversions of single values. Narrowing rounds to nearest even. */
+/* Integer helpers, and loading and storing the elements of an operand as fp32. */
 #ifndef TMM_CPU_NUMBERS_H
 #define TMM_CPU_NUMBERS_H
 
@@ -6,75 +6,12 @@
 #include <string.h>
 
 #include "backend/backend.h"
-
-#define E4M3_MAX 448.0F
-#define E4M3_NAN 0x7F
+#include "format/small_floats.h"
 
 static inline int64_t min64(int64_t a, int64_t b) { return a < b ? a : b; }
 static inline int64_t max64(int64_t a, int64_t b) { return a > b ? a : b; }
 static inline int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 static inline int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
-
-static inline float float_from_bits(uint32_t bits) {
-    float value;
-    memcpy(&value, &bits, sizeof value);
-    return value;
-}
-
-static inline uint32_t bits_of_float(float value) {
-    uint32_t bits;
-    memcpy(&bits, &value, sizeof bits);
-    return bits;
-}
-
-static inline uint32_t shift_right_rounding(uint32_t bits, int places) {
-    return (bits + (1U << (places - 1)) - 1 + ((bits >> places) & 1)) >> places;
-}
-
-static inline float widen_bf16(uint16_t bits) { return float_from_bits((uint32_t)bits << 16); }
-
-static inline uint16_t narrow_bf16(float value) {
-    const uint32_t bits = bits_of_float(value);
-    return (uint16_t)(isnan(value) ? (bits >> 16) | 0x40 : shift_right_rounding(bits, 16));
-}
-
-static inline float widen_f16(uint16_t bits) {
-    const uint32_t magnitude = bits & 0x7FFFU;
-    uint32_t wide = (magnitude << 13) + ((127U - 15) << 23);
-    if (magnitude >= 0x7C00) wide |= 0x7F800000;
-    if (magnitude < 0x0400) wide = bits_of_float((float)magnitude * 0x1p-24F);
-    return float_from_bits(wide | (bits & 0x8000U) << 16);
-}
-
-static inline uint16_t narrow_f16(float value) {
-    const float magnitude = fabsf(value);
-    uint32_t bits = shift_right_rounding(bits_of_float(magnitude) - ((127U - 15) << 23), 13);
-    /* The last place of 0.5 is the subnormals' step, so the addition does the rounding. */
-    if (magnitude < 0x1p-14F) bits = bits_of_float(magnitude + 0.5F) - bits_of_float(0.5F);
-    if (magnitude >= 0x1p16F) bits = 0x7C00;
-    if (isnan(value)) bits = 0x7E00;
-    return (uint16_t)(bits | ((bits_of_float(value) >> 16) & 0x8000));
-}
-
-/* An e4m3 code's bits, moved into an fp16, are its value over 256, subnormals included. */
-static inline float widen_e4m3(uint8_t code) {
-    const float value = 256.0F * widen_f16((uint16_t)((code & 0x80) << 8 | (code & 0x7F) << 7));
-    return (code & E4M3_NAN) == E4M3_NAN ? NAN : value;
-}
-
-/* Saturates finite values. */
-static inline uint8_t narrow_e4m3(float value) {
-    const float magnitude = fabsf(value) < E4M3_MAX ? fabsf(value) : E4M3_MAX;
-    const uint32_t normal = shift_right_rounding(bits_of_float(magnitude) - ((127U - 7) << 23), 20);
-    const uint32_t subnormal = bits_of_float(magnitude + 0x1p14F) - bits_of_float(0x1p14F);
-    const uint32_t code = magnitude < 0x1p-6F ? subnormal : normal;
-    return (uint8_t)(code | ((bits_of_float(value) >> 24) & 0x80));
-}
-
-static inline float widen_e8m0(uint8_t code) {
-    if (code == 0xFF) return NAN;
-    return code == 0 ? 0x1p-127F : float_from_bits((uint32_t)code << 23);
-}
 
 /* From bf16 or fp16. */
 static inline void widen_all(float *wide, const uint16_t *values, int64_t count, tmm_dtype dtype) {
@@ -97,6 +34,8 @@ static inline float load_float(const tmm_operand *operand, int64_t offset) {
             return widen_bf16(((const uint16_t *)operand->data)[offset]);
         case TMM_F16:
             return widen_f16(((const uint16_t *)operand->data)[offset]);
+        case TMM_F8_E4M3FN:
+            return widen_e4m3(((const uint8_t *)operand->data)[offset]);
         case TMM_F8_E8M0FNU:
             return widen_e8m0(((const uint8_t *)operand->data)[offset]);
         default:
@@ -120,9 +59,9 @@ static inline void store_float(const tmm_operand *operand, int64_t offset, float
 /* These move part of a row, with loops that the compiler vectorises where it is contiguous. */
 static inline void load_floats(float *values, const tmm_operand *operand, int64_t offset,
                                int64_t count) {
-    if (operand->column_stride == 1 && operand->dtype != TMM_F32) {
+    if (operand->column_stride == 1 && (operand->dtype == TMM_BF16 || operand->dtype == TMM_F16)) {
         widen_all(values, (const uint16_t *)operand->data + offset, count, operand->dtype);
-    } else if (operand->column_stride == 1) {
+    } else if (operand->column_stride == 1 && operand->dtype == TMM_F32) {
         memcpy(values, (const float *)operand->data + offset, (size_t)count * sizeof *values);
     } else {
         for (int64_t i = 0; i < count; i++) {
