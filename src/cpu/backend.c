@@ -2,11 +2,11 @@
  * m. */
 #include <stdlib.h>
 
+#include "cpu/formats/packed.h"
 #include "cpu/machine.h"
-#include "cpu/multiply.h"
-#include "cpu/packed/packed.h"
 #include "cpu/reference.h"
 #include "cpu/threads/threads.h"
+#include "cpu/walks/multiply.h"
 #include "error/fail.h"
 
 typedef struct tactic_row {

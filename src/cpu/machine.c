@@ -5,8 +5,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "cpu/numbers.h"
-#include "cpu/text_file.h"
+#include "cpu/common/numbers.h"
+#include "cpu/common/text_file.h"
 #include "error/fail.h"
 
 #if defined(__x86_64__)

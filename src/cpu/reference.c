@@ -2,7 +2,7 @@
 #include "cpu/reference.h"
 
 #include "backend/activation.h"
-#include "cpu/packed/packed.h"
+#include "cpu/formats/packed.h"
 #include "cpu/threads/threads.h"
 
 #define PRODUCTS_PER_RANGE 16384

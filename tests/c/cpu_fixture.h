@@ -3,8 +3,8 @@
 #define TMM_TESTS_CPU_FIXTURE_H
 
 #include "check.h"
+#include "cpu/common/numbers.h"
 #include "cpu/machine.h"
-#include "cpu/numbers.h"
 
 /* Every byte outside a view. It makes a NaN in each dtype, so a stray read shows in the result. */
 #define POISON 0xFF

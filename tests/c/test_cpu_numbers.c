@@ -1,7 +1,7 @@
 /* The conversions that the kernels and the other CPU tests rely on, against the formats'
  * definitions. */
 #include "check.h"
-#include "cpu/numbers.h"
+#include "cpu/common/numbers.h"
 
 typedef struct format {
     int mantissa_bits, bias;

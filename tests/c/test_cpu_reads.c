@@ -1,7 +1,7 @@
 /* How often the walks hand each weight to a kernel. The kernels here only count. */
 #include <stdatomic.h>
 
-#include "cpu/multiply.h"
+#include "cpu/walks/multiply.h"
 #include "cpu_fixture.h"
 
 enum { N = 1000, K = 2112, LANES = 8 };

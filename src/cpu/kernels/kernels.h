@@ -6,7 +6,7 @@
 #ifndef TMM_CPU_KERNELS_H
 #define TMM_CPU_KERNELS_H
 
-#include "cpu/packed/layout.h"
+#include "cpu/formats/layout.h"
 
 #define TMM_TILE 6
 #define TMM_CACHE_LINE 64

@@ -8,9 +8,9 @@
 #ifndef TMM_CPU_KERNELS_OUTER_H
 #define TMM_CPU_KERNELS_OUTER_H
 
+#include "cpu/common/transpose.h"
 #include "cpu/kernels/decode.h"
 #include "cpu/kernels/terms.h"
-#include "cpu/transpose.h"
 
 /* A group takes GROUP vectors. Each holds UNIT consecutive columns of each of its rows. */
 #define ROWS_PER_VECTOR (TMM_OUTER_GROUP / GROUP)

@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "cpu/numbers.h"
+#include "cpu/common/numbers.h"
 #include "cpu/threads/threads.h"
 #include "error/fail.h"
 

@@ -1,7 +1,7 @@
 /* Threads claim shrinking ranges: long ones stream well, and short ones even out the finish. */
 #include <stdatomic.h>
 
-#include "cpu/numbers.h"
+#include "cpu/common/numbers.h"
 #include "cpu/threads/threads.h"
 
 typedef struct loop {

@@ -13,7 +13,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "cpu/text_file.h"
+#include "cpu/common/text_file.h"
 
 typedef void parallel_function(tmm_task *task, void *argument, unsigned threads, unsigned flags);
 typedef int count_function(void);

@@ -1,8 +1,8 @@
 /* A container's share of processor time, from Linux control groups of either version. */
 #include <stdlib.h>
 
-#include "cpu/numbers.h"
-#include "cpu/text_file.h"
+#include "cpu/common/numbers.h"
+#include "cpu/common/text_file.h"
 #include "cpu/threads/threads.h"
 
 enum { TEXT_BYTES = 4096 };

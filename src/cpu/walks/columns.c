@@ -1,7 +1,7 @@
 /* Takes a block of a [k, n] weight through the column kernel, sweeping along a few rows at a time.
  */
-#include "cpu/gather.h"
-#include "cpu/multiply.h"
+#include "cpu/common/gather.h"
+#include "cpu/walks/multiply.h"
 
 /* Few rows at once suit the memory; more spare loading and storing the sums of a tall x. */
 #define SHALLOW_DEPTH 8

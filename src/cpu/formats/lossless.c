@@ -2,7 +2,7 @@
  */
 #include <stdlib.h>
 
-#include "cpu/packed/packed.h"
+#include "cpu/formats/packed.h"
 #include "error/fail.h"
 
 #define PATTERN_COUNT 128

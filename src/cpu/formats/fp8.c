@@ -1,5 +1,5 @@
 /* Packing the fp8 format, from a checkpoint's codes and scales or by quantising. */
-#include "cpu/packed/packed.h"
+#include "cpu/formats/packed.h"
 #include "error/fail.h"
 
 typedef struct fp8_job {

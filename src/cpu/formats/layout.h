@@ -18,7 +18,7 @@
 #ifndef TMM_CPU_LAYOUT_H
 #define TMM_CPU_LAYOUT_H
 
-#include "cpu/numbers.h"
+#include "cpu/common/numbers.h"
 
 #define TMM_STEP 64
 #define TMM_LOSSLESS_STEP_BYTES 96

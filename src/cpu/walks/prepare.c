@@ -1,6 +1,6 @@
 /* Copies a panel's rows of x into the form that its kernel reads. */
-#include "cpu/gather.h"
-#include "cpu/multiply.h"
+#include "cpu/common/gather.h"
+#include "cpu/walks/multiply.h"
 
 static int64_t chunk_count(const tmm_panel *panel) {
     const int64_t whole = whole_step_columns(panel);

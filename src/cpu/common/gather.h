@@ -1,7 +1,7 @@
 #ifndef TMM_CPU_GATHER_H
 #define TMM_CPU_GATHER_H
 
-#include "cpu/numbers.h"
+#include "cpu/common/numbers.h"
 
 /* Copies a strided matrix of 1- or 2-byte elements into rows that lie `pitch` elements apart. */
 static inline void gather(void *to, int64_t pitch, const void *from, int64_t row_stride,

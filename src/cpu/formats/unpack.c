@@ -1,5 +1,5 @@
 /* Reading packed weights in portable C, for tmm_unpack and the reference loop. */
-#include "cpu/packed/packed.h"
+#include "cpu/formats/packed.h"
 #include "cpu/threads/threads.h"
 
 #define WEIGHTS_PER_RANGE 65536

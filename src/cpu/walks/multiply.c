@@ -1,5 +1,5 @@
 /* Divides a problem among threads. No sum is ever split, so the division never changes a bit. */
-#include "cpu/multiply.h"
+#include "cpu/walks/multiply.h"
 
 #include <stdlib.h>
 

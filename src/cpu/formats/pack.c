@@ -1,8 +1,8 @@
 /* Packing: the choice of format, the walk over the source's rows, and the tiled format. */
 #include <stdlib.h>
 
-#include "cpu/gather.h"
-#include "cpu/packed/packed.h"
+#include "cpu/common/gather.h"
+#include "cpu/formats/packed.h"
 #include "cpu/threads/threads.h"
 #include "error/fail.h"
 

@@ -7,10 +7,10 @@
  * Contiguous rows are read in place, and others are gathered first. Every format is summed in the
  * same order.
  */
-#include "cpu/gather.h"
+#include "cpu/common/gather.h"
+#include "cpu/common/transpose.h"
 #include "cpu/kernels/inline.h"
-#include "cpu/multiply.h"
-#include "cpu/transpose.h"
+#include "cpu/walks/multiply.h"
 
 /* This much of x stays in the level 2 cache while every tile of a block passes. */
 #define RESIDENT_X_BYTES (256 * 1024)

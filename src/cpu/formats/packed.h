@@ -2,7 +2,7 @@
 #ifndef TMM_CPU_PACKED_H
 #define TMM_CPU_PACKED_H
 
-#include "cpu/packed/layout.h"
+#include "cpu/formats/layout.h"
 
 /* The backend's entries. */
 int64_t tmm_cpu_packed_min_bytes(const tmm_weight *packed);
