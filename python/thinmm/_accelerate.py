@@ -1,49 +1,14 @@
 """`accelerate` and `restore`. The work is in thinmm._models, which needs PyTorch."""
 
-import collections
-import dataclasses
 import sys
 from collections.abc import Iterable
 from typing import Any, Literal
 
 from thinmm import _core
 from thinmm._errors import error, refusal
+from thinmm._report import Report
 
 WEIGHTS = ("lossless", "plain", "tiled", "fp8")
-
-
-@dataclasses.dataclass(frozen=True, repr=False)
-class Report:
-    """What `accelerate` did. Layers go by their names in `model.named_modules()`."""
-
-    changed: dict[str, str]  # Each layer that now runs on thinmm, and its weight's format.
-    fused: list[tuple[str, ...]]  # Layers that run as one multiplication.
-    unpacked: dict[str, str]  # Changed layers whose weight had to stay plain, and why.
-    skipped: dict[str, str]  # Layers left as they were, and why.
-    bytes_before: int  # Of the changed layers' weights.
-    bytes_after: int
-
-    @property
-    def bytes_saved(self) -> int:
-        return self.bytes_before - self.bytes_after
-
-    def __repr__(self) -> str:
-        formats = collections.Counter(self.changed.values())
-        lines = ["accelerated no layer"]
-        if formats:
-            counts = ", ".join(f"{count} {format}" for format, count in formats.items())
-            share = self.bytes_saved / self.bytes_before
-            lines = [
-                f"accelerated {len(self.changed)} layers ({counts}); {len(self.fused)} fusions",
-                f"their weights took {self.bytes_before / 1e6:.1f} MB and now take "
-                f"{self.bytes_after / 1e6:.1f} MB ({share:.1%} saved)",
-            ]
-        for verb, reasons in (("did not pack", self.unpacked), ("skipped", self.skipped)):
-            for reason in dict.fromkeys(reasons.values()):
-                first, *others = (name for name in reasons if reasons[name] == reason)
-                more = f" and {len(others)} more" if others else ""
-                lines.append(f"{verb} {first or 'the model'}{more}: {reason}")
-        return "\n".join(lines)
 
 
 def _check_model(model: object) -> None:

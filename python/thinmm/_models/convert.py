@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 from torch import nn
 
-from thinmm._accelerate import Report
 from thinmm._models import attention, layers, llama, sharded
 from thinmm._models.survey import Site, survey
 from thinmm._models.variants import become, revert
 from thinmm._models.weight import PackedTensor, format_of, release_cache
+from thinmm._report import Report
 
 
 def accelerate(model: nn.Module, format: str, fuse: bool, skip: Sequence[str]) -> Report:
