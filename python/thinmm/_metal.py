@@ -34,8 +34,15 @@ def refuse_lazy_sign(tensor: torch.Tensor) -> None:
         raise error("COPY_NEEDED", framework="mlx", reason=reason)
 
 
+def _require_offsets() -> None:
+    """A slice of a Metal buffer is a handle and a byte offset, which older releases drop."""
+    if torch.__version__ < "2.10":
+        raise error("TORCH_TOO_OLD_FOR_MPS", version=torch.__version__)
+
+
 def borrow(tensor: torch.Tensor, copy: bool | None) -> Any:
     """Imports a detached MPS tensor that has been fenced and has no lazy sign."""
+    _require_offsets()
     mlx = load("mlx")
     dtype = str(tensor.dtype).removeprefix("torch.")
     if dtype not in mlx.DTYPES:
@@ -82,6 +89,7 @@ def share_with_torch(array: Any, device: str) -> torch.Tensor:
         raise error("COPY_NEEDED", framework="torch", reason=reason)
     if device == "cpu":
         return torch.utils.dlpack.from_dlpack(_core.to_capsule(array))
+    _require_offsets()
     # PyTorch refuses a scalar's offset, and trips on a negative stride even along one element.
     if array.ndim == 0 or min(memoryview(array).strides or ()) < 0:
         return torch.utils.dlpack.from_dlpack(array.squeeze()[None]).view(array.shape)

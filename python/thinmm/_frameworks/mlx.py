@@ -15,10 +15,21 @@ if not hasattr(mx, "from_dlpack"):
 DTYPES = {name: getattr(mx, name) for name in DTYPE_NUMBERS if hasattr(mx, name)}
 DTYPES["bool"] = mx.bool_
 HAS_METAL = mx.metal.is_available()
+HAS_CUDA = mx.cuda.is_available()
+
+
+def _export_unless_on_gpu(array: mx.array) -> Any:
+    """MLX's CUDA build exports only host memory, to which it would quietly move the array."""
+    if mx.default_device() == mx.gpu:
+        raise BufferError("CUDA DLPack export is not supported.")
+    return array.__dlpack__()
+
 
 to_dlpack: Callable[[mx.array], Any] = mx.array.__dlpack__
 if HAS_METAL:  # There MLX gives a buffer's handle, unless it is asked for an address.
     to_dlpack = functools.partial(mx.array.__dlpack__, dl_device=(CPU, 0))
+elif HAS_CUDA:
+    to_dlpack = _export_unless_on_gpu
 
 
 def check_class(cls: type, name: str) -> None:
@@ -30,6 +41,8 @@ def raise_refusal(array: object, name: str, cause: BaseException) -> NoReturn:
         raise error("TRACED_ARRAY", argument=name, transform="mx.compile or vmap") from cause
     if "in current thread" in str(cause):
         raise error("MLX_OTHER_THREAD", argument=name) from cause
+    if "CUDA DLPack export" in str(cause):
+        raise error("MLX_ON_CUDA", argument=name) from cause
     raise cause
 
 

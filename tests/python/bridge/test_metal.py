@@ -240,3 +240,19 @@ def test_one_crossing_runs_at_a_time_and_may_cross_again():
     with ThreadPoolExecutor(8) as pool:
         for result in list(pool.map(work, range(8))):
             assert_on_mps(result, GRID * 2)
+
+
+@pytest.mark.parametrize("version", ["2.8.0", "2.9.1"])
+def test_pytorch_that_drops_the_offset_of_a_slice_is_refused(version):
+    tensor, array = GRID.to("mps")[1:], mx.array(GRID.numpy())[1:]
+    with mock.patch.object(torch, "__version__", type(torch.__version__)(version)):
+        for cross in (
+            lambda: thinmm.convert(array, "torch", device="mps"),
+            lambda: thinmm.convert(tensor, "mlx"),
+            lambda: bridge.mlx_to_torch(array, "mps"),
+            lambda: bridge.mlx_call(mx.negative, tensor),
+            lambda: bridge.MlxTensorView(tensor),
+        ):
+            with raises("TORCH_TOO_OLD_FOR_MPS", version):
+                cross()
+        assert torch.equal(bridge.mlx_to_torch(array, "cpu"), GRID[1:])
