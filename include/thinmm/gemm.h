@@ -3,6 +3,9 @@
  * Inputs are bf16 or fp16, sums are fp32, and the result is rounded once, to out's dtype: that of
  * x, or fp32. Tensors are borrowed and share one device. On CUDA the work is only queued, so keep
  * their memory alive until the stream has finished it. A refused call leaves `out` untouched.
+ *
+ * Any number of threads may multiply at once, as long as no call writes what another reads or
+ * writes. weight.h has the rules for packed weights, and tuning.h those for tuning tables.
  */
 #ifndef THINMM_GEMM_H
 #define THINMM_GEMM_H
@@ -73,6 +76,8 @@ typedef struct tmm_gemm_options {
     /* Device memory, aligned to 16 bytes, for a call with a norm or a group index on a GPU. */
     void *workspace;
     int64_t workspace_bytes;
+    /* If set, the call is checked but not run, and this receives the workspace_bytes it needs. */
+    int64_t *workspace_query;
 } tmm_gemm_options;
 
 /** x is [..., k], weight [n, k] and out [..., n]. `options` may be NULL. */
@@ -80,7 +85,12 @@ TMM_API TMM_NODISCARD tmm_status tmm_linear(const tmm_tensor *out, const tmm_ten
                                             const tmm_tensor *weight,
                                             const tmm_gemm_options *options, tmm_error *err);
 
-/** As tmm_linear. TMM_STATIC_WEIGHT is implied, and an fp8 weight takes bf16 or fp16 x. */
+/** As tmm_linear. TMM_STATIC_WEIGHT is implied, and a lossy format takes bf16 or fp16 x. */
+TMM_API TMM_NODISCARD tmm_status tmm_linear_weight(const tmm_tensor *out, const tmm_tensor *x,
+                                                   const tmm_weight *weight,
+                                                   const tmm_gemm_options *options, tmm_error *err);
+
+/** As tmm_linear_weight, for the older description in pack.h. */
 TMM_API TMM_NODISCARD tmm_status tmm_linear_packed(const tmm_tensor *out, const tmm_tensor *x,
                                                    const tmm_packed *weight,
                                                    const tmm_gemm_options *options, tmm_error *err);

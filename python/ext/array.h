@@ -60,7 +60,7 @@ static inline void tmm_py_release(tmm_py_array *array) {
 /* The framework's current stream for the array's device: NULL on the CPU and for JAX. */
 int tmm_py_current_stream(const tmm_py_array *array, void **stream);
 
-enum { TMM_PY_MAX_OPERANDS = 8 };
+enum { TMM_PY_MAX_OPERANDS = 16 };
 
 /* The arrays of one call. The first gives results their framework and device, and work its stream.
  */
@@ -81,6 +81,9 @@ tmm_py_array *tmm_py_add_operand(tmm_py_operands *operands, PyObject *object, co
 
 tmm_py_array *tmm_py_add_result(tmm_py_operands *operands, tmm_dtype dtype, int32_t ndim,
                                 const int64_t *shape);
+
+/* Adds scratch memory on the call's device, which lasts until the work queued now has ended. */
+void *tmm_py_add_workspace(tmm_py_operands *operands, int64_t bytes);
 
 /* Makes other frameworks wait for the work just queued, before they reuse or read its arrays. */
 int tmm_py_settle(const tmm_py_operands *operands);

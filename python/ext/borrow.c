@@ -88,9 +88,22 @@ static bool exchange_tensor(tmm_tensor *tensor, const tmm_py_adapter *adapter, P
            tmm_dl_import(tensor, &source, name, NULL) == TMM_OK;
 }
 
+/* A view whose storage has been freed shows its offset as its address. No offset reaches a
+ * terabyte, and most memory lies above that, which spares asking. */
+static bool lost_its_storage(const tmm_tensor *tensor, const tmm_py_adapter *adapter,
+                             PyObject *object) {
+    const uint64_t address = (uintptr_t)tensor->data;
+    if (address >> 40) return false;
+    PyObject *offset = PyObject_CallFunctionObjArgs(adapter->storage_offset, object, NULL);
+    const uint64_t elements = offset ? PyLong_AsUnsignedLongLong(offset) : 0;
+    Py_XDECREF(offset);
+    return PyErr_Occurred() || elements * tmm_dtype_size(tensor->dtype) == address;
+}
+
 static int read_torch(tmm_tensor *tensor, const tmm_py_adapter *adapter, PyObject *object,
                       const char *name) {
-    if (!exchange_tensor(tensor, adapter, object, name)) {
+    if (!exchange_tensor(tensor, adapter, object, name) ||
+        lost_its_storage(tensor, adapter, object)) {
         PyErr_Clear(); /* The adapter knows better words for whatever is wrong. */
         const int found = read_description(tensor, adapter, object, name);
         if (found != READ) return found;

@@ -81,6 +81,8 @@ int tmm_py_framework_named(PyObject *name) {
 static int load_torch_extras(tmm_py_adapter *adapter) {
     adapter->is_neg = PyObject_GetAttrString(adapter->module, "is_neg");
     if (!adapter->is_neg) return -1;
+    adapter->storage_offset = PyObject_GetAttrString(adapter->module, "storage_offset");
+    if (!adapter->storage_offset) return -1;
     adapter->new_empty = PyObject_GetAttrString(adapter->module, "new_empty");
     if (!adapter->new_empty) return -1;
     adapter->detach = PyObject_GetAttrString(adapter->module, "detach");

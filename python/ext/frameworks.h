@@ -23,7 +23,7 @@ typedef struct tmm_py_adapter {
     PyObject *to_dlpack;               /* JAX and MLX alone. */
     /* PyTorch alone, looked up once to keep its calls short. `exchange` is NULL before 2.10. */
     const tmm_dl_exchange *exchange;
-    PyObject *is_neg, *new_empty, *detach;
+    PyObject *is_neg, *storage_offset, *new_empty, *detach;
     PyObject *empty_on_cpu, *empty_on_gpu, *current_gpu; /* None where this PyTorch lacks them. */
 } tmm_py_adapter;
 

@@ -1,51 +1,54 @@
-/* linear and matmul. Each comes in four forms, which differ in what they leave to PyTorch. */
+/* linear and matmul. Each comes in four forms, which differ in what they leave to x's framework. */
+#include "gemm/many_rows.h"
 #include "gemm_arguments.h"
+#include "hooks.h"
 #include "torch_state.h"
 #include "tuning.h"
-
-/* With more rows than this, PyTorch's own GEMM may be the faster; thinmm._torch_ops decides. */
-enum { MOST_THIN_ROWS = 128 };
 
 typedef enum form {
     PLAN,     /* Multiplies nothing. */
     DIRECT,   /* Always thinmm's kernels. */
-    ROUTED,   /* Hands many rows over. For the custom ops. */
-    DISPATCH, /* Also hands over what PyTorch must see. For users. */
+    ROUTED,   /* Offers many rows to the framework's own GEMM. For its custom operations. */
+    DISPATCH, /* Also hands over what the framework traces or differentiates. For users. */
 } form;
 
-static PyObject *hand_over(const char *function_name, PyObject *const *arguments) {
-    static PyObject *torch_ops;
-    if (!torch_ops) torch_ops = PyImport_ImportModule("thinmm._torch_ops");
-    PyObject *function = torch_ops ? PyObject_GetAttrString(torch_ops, function_name) : NULL;
-    PyObject *tuple = function ? PyTuple_New(TMM_PY_GEMM_ARGUMENTS) : NULL;
-    for (int i = 0; tuple && i < TMM_PY_GEMM_ARGUMENTS; i++) {
-        PyTuple_SetItem(tuple, i, Py_NewRef(arguments[i]));
-    }
-    PyObject *result = tuple ? PyObject_CallObject(function, tuple) : NULL;
-    Py_XDECREF(tuple);
-    Py_XDECREF(function);
-    return result;
-}
-
-static bool has_many_torch_rows(const tmm_py_call *self) {
+static bool has_many_rows(const tmm_py_call *self) {
     const tmm_call *call = &self->call;
-    if (call->options.tactic || (call->options.flags & TMM_BATCH_INVARIANT)) return false;
-    for (int i = 0; i < self->operands.count; i++) {
-        if (self->operands.arrays[i].framework != TMM_PY_TORCH) return false;
+    if (tmm_rows_per_weight(call) <= TMM_FEW_ROWS) return false;
+    /* A packed weight's storage is not always an array of the framework that packed it. */
+    const tmm_py_array *arrays = self->operands.arrays;
+    for (int i = 1; i < self->operands.count; i++) {
+        const bool is_storage = call->packed && arrays[i].tensor.data == call->packed->data;
+        const bool may_differ = is_storage && arrays[0].framework != TMM_PY_TORCH;
+        if (arrays[i].framework != arrays[0].framework && !may_differ) return false;
     }
-    const tmm_tensor *x = call->x;
-    const bool has_one_weight = !call->weight || call->weight->ndim == 2;
-    int64_t rows = 1;
-    for (int32_t i = has_one_weight ? 0 : x->ndim - 2; i < x->ndim - 1; i++) rows *= x->shape[i];
-    return rows > MOST_THIN_ROWS;
+    tmm_device_info info;
+    return call->backend->describe(&info, call->x->device.index, NULL) == TMM_OK &&
+           tmm_has_many_rows(call, &info);
 }
 
-static PyObject *hand_over_many_rows(const tmm_py_call *self, PyObject *const *arguments) {
+/* Returns NotImplemented if the framework leaves the call to the kernels. */
+static PyObject *offer_many_rows(const tmm_py_call *self, PyObject *const *arguments) {
     tmm_error err;
     if (self->out && tmm_check_out(&self->call, &self->out->tensor, &err) != TMM_OK) {
         return tmm_py_raise(&err);
     }
-    return hand_over(self->call.is_matmul ? "matmul_many_rows" : "linear_many_rows", arguments);
+    return tmm_py_ask_hook("many_rows", self->call.is_matmul, arguments);
+}
+
+static int add_workspace(tmm_py_call *self, const tmm_tensor *out) {
+    tmm_gemm_options *options = &self->call.options;
+    tmm_error err;
+    options->workspace_query = &options->workspace_bytes;
+    const tmm_status status = tmm_run(&self->call, out, &err);
+    options->workspace_query = NULL;
+    if (status != TMM_OK) {
+        tmm_py_raise(&err);
+        return -1;
+    }
+    if (!options->workspace_bytes) return 0;
+    options->workspace = tmm_py_add_workspace(&self->operands, options->workspace_bytes);
+    return options->workspace ? 0 : -1;
 }
 
 /* Returns the array that holds the result. */
@@ -54,7 +57,11 @@ static const tmm_py_array *run(tmm_py_call *self) {
     const tmm_py_array *out = self->out ? self->out
                                         : tmm_py_add_result(&self->operands, self->result_dtype,
                                                             call->result_ndim, call->result_shape);
-    PyObject *tuning = out ? tmm_py_hold_tuning(&call->options.tuning) : NULL;
+    if (!out) return NULL;
+    if (tmm_prepares_x(call) && !call->options.plan_only && add_workspace(self, &out->tensor) < 0) {
+        return NULL;
+    }
+    PyObject *tuning = tmm_py_hold_tuning(&call->options.tuning);
     if (!tuning) return NULL;
     /* On a GPU too: a launch waits while the stream's queue is full. */
     tmm_error err;
@@ -99,18 +106,19 @@ static PyObject *enter(PyObject *const *arguments, Py_ssize_t count, bool is_mat
         PyErr_BadArgument();
         return NULL;
     }
-    const char *op = is_matmul ? "matmul" : "linear";
     const int must_see = wanted == DISPATCH ? tmm_py_torch_must_see(arguments) : 0;
-    if (must_see) return must_see < 0 ? NULL : hand_over(op, arguments);
+    if (must_see) return must_see < 0 ? NULL : tmm_py_ask_hook("traced", is_matmul, arguments);
 
     tmm_py_call self;
     PyObject *result = NULL;
     if (tmm_py_read_call(&self, arguments, is_matmul) < 0) {
-        if (wanted == DISPATCH && tmm_py_torch_takes_refused(arguments)) {
-            result = hand_over(op, arguments);
+        if (wanted == DISPATCH) result = tmm_py_offer_refused(is_matmul, arguments);
+    } else if (wanted >= ROUTED && has_many_rows(&self)) {
+        result = offer_many_rows(&self, arguments);
+        if (result == Py_NotImplemented) {
+            Py_DECREF(result);
+            result = multiply(&self);
         }
-    } else if (wanted >= ROUTED && has_many_torch_rows(&self)) {
-        result = hand_over_many_rows(&self, arguments);
     } else {
         result = wanted == PLAN ? plan(&self) : multiply(&self);
     }

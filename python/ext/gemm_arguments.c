@@ -1,20 +1,7 @@
 #include "gemm_arguments.h"
 
-#include <string.h>
-
 #include "options.h"
 #include "packed.h"
-
-/* Returns 0 for None, 1 for the first of `names` and so on, or -1 with an exception set. */
-static int read_choice(PyObject *value, const char *option, const char *const *names,
-                       const char *choices) {
-    if (value == Py_None) return 0;
-    const char *text = tmm_py_text_of(value);
-    for (int i = 0; text && names[i]; i++) {
-        if (strcmp(text, names[i]) == 0) return i + 1;
-    }
-    return tmm_py_refuse_option(option, value, choices);
-}
 
 static int read_flags(uint32_t *flags, PyObject *const *arguments) {
     static const struct {
@@ -33,16 +20,17 @@ static int read_flags(uint32_t *flags, PyObject *const *arguments) {
 }
 
 static int read_options(tmm_gemm_options *options, PyObject *const *arguments) {
-    static const char *const activations[] = {"relu", "gelu", "gelu_tanh", "silu", NULL};
-    static const char *const gates[] = {"halves", NULL};
-    const int activation = read_choice(arguments[TMM_PY_ACTIVATION], "activation", activations,
-                                       "None, 'relu', 'gelu', 'gelu_tanh' or 'silu'");
-    if (activation < 0) return -1;
-    const int gate = read_choice(arguments[TMM_PY_GATE], "gate", gates, "None or 'halves'");
-    if (gate < 0) return -1;
-    options->activation = (tmm_activation)activation;
-    options->gate = (tmm_gate)gate;
-
+    if (tmm_py_read_activation(&options->activation, options->activation_constants,
+                               arguments[TMM_PY_ACTIVATION],
+                               arguments[TMM_PY_ACTIVATION_CONSTANTS]) < 0 ||
+        tmm_py_read_gate(&options->gate, arguments[TMM_PY_GATE]) < 0) {
+        return -1;
+    }
+    if (tmm_py_read_float(&options->norm_eps, "norm_eps", arguments[TMM_PY_NORM_EPS]) < 0 ||
+        tmm_py_read_float(&options->norm_offset, "norm_offset", arguments[TMM_PY_NORM_OFFSET]) <
+            0) {
+        return -1;
+    }
     PyObject *tactic = arguments[TMM_PY_TACTIC];
     if (tactic != Py_None) {
         options->tactic = tmm_py_text_of(tactic);
@@ -88,6 +76,7 @@ static int read_arrays(tmm_py_call *self, PyObject *const *arguments) {
     call->options.stream = self->operands.stream;
     if (read_weight(self, arguments[TMM_PY_WEIGHT]) < 0 ||
         read_optional(&call->options.bias, self, arguments[TMM_PY_BIAS], "bias") < 0 ||
+        read_optional(&call->options.norm, self, arguments[TMM_PY_NORM], "norm") < 0 ||
         read_optional(&call->options.residual, self, arguments[TMM_PY_RESIDUAL], "residual") < 0) {
         return -1;
     }

@@ -5,26 +5,31 @@
 #include "array.h"
 #include "gemm/call.h"
 
+/* In the order of thinmm._options.Call. */
 enum {
     TMM_PY_X,
     TMM_PY_WEIGHT,
     TMM_PY_BIAS,
+    TMM_PY_RESIDUAL,
     TMM_PY_OUT,
     TMM_PY_OUT_DTYPE,
     TMM_PY_ACTIVATION,
     TMM_PY_GATE,
-    TMM_PY_RESIDUAL,
     TMM_PY_STATIC_WEIGHT,
     TMM_PY_BATCH_INVARIANT,
     TMM_PY_PDL,
     TMM_PY_TACTIC,
+    TMM_PY_NORM,
+    TMM_PY_NORM_EPS,
+    TMM_PY_NORM_OFFSET,
+    TMM_PY_ACTIVATION_CONSTANTS,
     TMM_PY_GEMM_ARGUMENTS
 };
 
 typedef struct tmm_py_call {
     tmm_call call;
     tmm_py_operands operands;
-    tmm_packed packed;
+    tmm_weight packed;
     const tmm_py_array *out; /* NULL if the caller gave none. */
     tmm_dtype result_dtype;
 } tmm_py_call;

@@ -47,6 +47,11 @@ tmm_py_array *tmm_py_add_result(tmm_py_operands *operands, tmm_dtype dtype, int3
     return array;
 }
 
+void *tmm_py_add_workspace(tmm_py_operands *operands, int64_t bytes) {
+    const tmm_py_array *array = tmm_py_add_result(operands, TMM_U8, 1, &bytes);
+    return array ? array->tensor.data : NULL;
+}
+
 int tmm_py_settle(const tmm_py_operands *operands) {
     for (int i = 0; i < operands->count; i++) {
         const tmm_py_array *array = &operands->arrays[i];

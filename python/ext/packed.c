@@ -1,30 +1,49 @@
 #include "packed.h"
 
+#include "pack/operand.h"
+
 static PyObject *packed_class, *storage_name, *layout_name;
 
 bool tmm_py_is_packed(PyObject *object) {
     return packed_class && PyObject_TypeCheck(object, (PyTypeObject *)packed_class);
 }
 
-static int read_layout(tmm_packed *packed, PyObject *weight) {
-    PyObject *layout = PyObject_GetAttr(weight, layout_name);
-    if (!layout) return -1;
-    int64_t fields[5];
-    for (Py_ssize_t i = 0; i < 5 && !PyErr_Occurred(); i++) {
-        PyObject *field = PyTuple_GetItem(layout, i);
-        fields[i] = field ? PyLong_AsLongLong(field) : -1;
-    }
-    Py_DECREF(layout);
-    if (PyErr_Occurred()) return -1;
-    *packed = (tmm_packed){.format = (tmm_format)fields[0],
-                           .dtype = (tmm_dtype)fields[1],
-                           .scaling = (tmm_scaling)fields[2],
-                           .n = fields[3],
-                           .k = fields[4]};
-    return 0;
+/* In the order of thinmm._formats.LayoutFields. */
+#define LAYOUT_FIELDS(X)      \
+    X(tmm_format, format)     \
+    X(tmm_dtype, dtype)       \
+    X(tmm_scaling, scaling)   \
+    X(int64_t, n)             \
+    X(int64_t, k)             \
+    X(int64_t, experts)       \
+    X(int64_t, group_size)    \
+    X(tmm_dtype, scale_dtype) \
+    X(tmm_zero, zero)         \
+    X(uint32_t, flags)
+
+PyObject *tmm_py_layout_of(const tmm_weight *packed) {
+#define CODE(type, field) "L"
+#define VALUE(type, field) , (long long)packed->field
+    return Py_BuildValue("(" LAYOUT_FIELDS(CODE) ")" LAYOUT_FIELDS(VALUE));
 }
 
-tmm_py_array *tmm_py_add_packed(tmm_py_operands *operands, tmm_packed *packed, PyObject *weight,
+static int64_t next_field(PyObject *layout, Py_ssize_t *position) {
+    PyObject *field = PyTuple_GetItem(layout, (*position)++);
+    return field ? PyLong_AsLongLong(field) : -1;
+}
+
+static int read_layout(tmm_weight *packed, PyObject *weight) {
+    PyObject *layout = PyObject_GetAttr(weight, layout_name);
+    if (!layout) return -1;
+    Py_ssize_t position = 0;
+    *packed = (tmm_weight){.struct_size = sizeof *packed};
+#define READ(type, field) packed->field = (type)next_field(layout, &position);
+    LAYOUT_FIELDS(READ)
+    Py_DECREF(layout);
+    return PyErr_Occurred() ? -1 : 0;
+}
+
+tmm_py_array *tmm_py_add_packed(tmm_py_operands *operands, tmm_weight *packed, PyObject *weight,
                                 const char *name) {
     if (!tmm_py_is_packed(weight)) {
         PyObject *type = PyType_GetName(Py_TYPE(weight));
@@ -54,8 +73,35 @@ static PyObject *set_packed_class(PyObject *Py_UNUSED(module), PyObject *cls) {
     Py_RETURN_NONE;
 }
 
+static PyObject *describe_format(tmm_format number) {
+    const tmm_format_traits *format = tmm_format_of(number);
+    PyObject *parts = PyList_New(0);
+    for (tmm_part part = TMM_PART_SCALE; parts && (int)part < TMM_PART_COUNT; part++) {
+        if (part ? !tmm_is_in(format->optional_parts, part) : !format->is_lossy) continue;
+        PyObject *name = PyUnicode_FromString(tmm_part_name(part));
+        if (!name || PyList_Append(parts, name) < 0) Py_CLEAR(parts);
+        Py_XDECREF(name);
+    }
+    PyObject *tuple = parts ? PyList_AsTuple(parts) : NULL;
+    Py_XDECREF(parts);
+    return Py_BuildValue("siiNNiN", format->name, (int)number, format->code_bits,
+                         PyBool_FromLong(format->is_lossy), PyBool_FromLong(tmm_has_groups(format)),
+                         format->group_size, tuple);
+}
+
+static PyObject *formats(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arguments)) {
+    PyObject *all = PyTuple_New(TMM_FORMAT_COUNT - 1);
+    for (int32_t number = TMM_FORMAT_PLAIN + 1; all && number < TMM_FORMAT_COUNT; number++) {
+        PyObject *format = describe_format((tmm_format)number);
+        if (!format || PyTuple_SetItem(all, number - 1, format) < 0) Py_CLEAR(all);
+    }
+    return all;
+}
+
 int tmm_py_add_packed_class(PyObject *module) {
-    static PyMethodDef functions[] = {{"set_packed_class", set_packed_class, METH_O, NULL}, {0}};
+    static PyMethodDef functions[] = {{"set_packed_class", set_packed_class, METH_O, NULL},
+                                      {"formats", formats, METH_NOARGS, NULL},
+                                      {0}};
     storage_name = PyUnicode_InternFromString("_storage");
     layout_name = PyUnicode_InternFromString("_layout");
     return storage_name && layout_name ? PyModule_AddFunctions(module, functions) : -1;

@@ -9,7 +9,10 @@ bool tmm_py_is_packed(PyObject *object);
 
 /* Adds the weight's storage to the call's operands and describes it in `packed`, which the C
  * library goes on to check. */
-tmm_py_array *tmm_py_add_packed(tmm_py_operands *operands, tmm_packed *packed, PyObject *weight,
+tmm_py_array *tmm_py_add_packed(tmm_py_operands *operands, tmm_weight *packed, PyObject *weight,
                                 const char *name);
+
+/* The tuple of integers in which a PackedWeight keeps all of its description but the memory. */
+PyObject *tmm_py_layout_of(const tmm_weight *packed);
 
 #endif

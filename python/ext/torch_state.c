@@ -2,20 +2,20 @@
 
 #include "gemm_arguments.h"
 
-/* The members of thinmm._torch_state. */
+/* The members of thinmm._torch.state. */
 enum {
     TENSOR,
     PARAMETER,
     FORWARD_AD,
     IS_GRAD_ENABLED,
     INCREMENT_VERSION,
-    TAKES_REFUSED,
     FIRST_MODE_PROBE,
     MEMBER_COUNT = FIRST_MODE_PROBE + 3
 };
 static const char *const member_names[MEMBER_COUNT] = {
-    "Tensor",        "Parameter",           "forward_ad", "is_grad_enabled", "increment_version",
-    "takes_refused", "dispatch_mode_count", "is_tracing", "is_transforming"};
+    "Tensor",          "Parameter",         "forward_ad",
+    "is_grad_enabled", "increment_version", "dispatch_mode_count",
+    "is_tracing",      "is_transforming"};
 static PyObject *members[MEMBER_COUNT];
 static PyObject *torch_key, *requires_grad_key, *current_level_key;
 
@@ -24,7 +24,7 @@ static int load_members(void) {
     if (members[MEMBER_COUNT - 1]) return 1;
     PyObject *torch = PyDict_GetItem(PyImport_GetModuleDict(), torch_key);
     if (!torch || torch == Py_None) return 0;
-    PyObject *module = PyImport_ImportModule("thinmm._torch_state");
+    PyObject *module = PyImport_ImportModule("thinmm._torch.state");
     int loaded = module ? 1 : -1;
     for (int i = 0; loaded > 0 && i < MEMBER_COUNT; i++) {
         members[i] = PyObject_GetAttrString(module, member_names[i]);
@@ -55,11 +55,9 @@ static bool is_tensor(PyObject *object) {
 static const struct {
     int position;
     const char *name;
-} operands[] = {{TMM_PY_X, "x"},
-                {TMM_PY_WEIGHT, "the weight"},
-                {TMM_PY_BIAS, "bias"},
-                {TMM_PY_RESIDUAL, "residual"},
-                {TMM_PY_OUT, "out"}};
+} operands[] = {{TMM_PY_X, "x"},       {TMM_PY_WEIGHT, "the weight"},
+                {TMM_PY_BIAS, "bias"}, {TMM_PY_RESIDUAL, "residual"},
+                {TMM_PY_NORM, "norm"}, {TMM_PY_OUT, "out"}};
 enum { OPERAND_COUNT = sizeof operands / sizeof operands[0] };
 
 static bool has_subclass(PyObject *const *arguments) {
@@ -105,21 +103,6 @@ int tmm_py_torch_must_see(PyObject *const *arguments) {
     int must = has_subclass(arguments);
     if (!must) must = is_mode_active();
     return must ? must : needs_gradient(arguments);
-}
-
-int tmm_py_torch_takes_refused(PyObject *const *arguments) {
-    if (!members[MEMBER_COUNT - 1] || !is_tensor(arguments[TMM_PY_X]) ||
-        !PyErr_ExceptionMatches(PyExc_Exception)) {
-        return 0;
-    }
-    PyObject *type, *refusal, *traceback;
-    PyErr_Fetch(&type, &refusal, &traceback);
-    const bool takes =
-        truth_of(PyObject_CallFunctionObjArgs(members[TAKES_REFUSED], arguments[TMM_PY_X],
-                                              arguments[TMM_PY_WEIGHT], NULL)) > 0;
-    PyErr_Restore(type, refusal, traceback);
-    if (takes) PyErr_Clear();
-    return takes;
 }
 
 int tmm_py_note_torch_write(PyObject *tensor) {

@@ -8,10 +8,6 @@
  * would otherwise miss it, and 0 if it can go straight to a kernel. */
 int tmm_py_torch_must_see(PyObject *const *arguments);
 
-/* After a refusal: 1 if the custom ops take the call all the same, as they do meta tensors and
- * what autocast narrows. If so, clears the exception. Asking late keeps valid calls quick. */
-int tmm_py_torch_takes_refused(PyObject *const *arguments);
-
 /* Tells autograd that a tensor's values changed, so that it refuses to use a saved copy of it. */
 int tmm_py_note_torch_write(PyObject *tensor);
 

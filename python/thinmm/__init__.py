@@ -11,7 +11,8 @@ from thinmm._errors import Error
 from thinmm._experts import experts, route
 from thinmm._gemm import linear, matmul
 from thinmm._load import load
-from thinmm._packed import PackedWeight, pack, repack, unpack
+from thinmm._packed import PackedWeight
+from thinmm._packing import pack, repack, unpack
 from thinmm._plan import Plan, plan_linear, plan_matmul
 from thinmm._tuning import load_tuning, save_tuning
 

@@ -1,21 +1,28 @@
-"""Packed weights: a matrix in the private layout that its device reads fastest."""
+"""Packed weights: a matrix, or a stack of them, in the layout that its device reads fastest."""
 
+import operator
 import sys
-from typing import Any, Literal
+from typing import Any
 
 from thinmm import _core, _frameworks
 from thinmm._errors import error
+from thinmm._formats import FORMATS, LayoutFields
 
-Format = Literal["lossless", "tiled", "fp8"]
-# The fields of tmm_packed that describe the values: format, dtype, scaling, n and k.
+# A plain tuple of the LayoutFields, which a PyTorch op can take as a list.
 Layout = tuple[int, ...]
 
-_FORMATS: dict[int, Format] = {1: "tiled", 2: "lossless", 3: "fp8"}
+_FORMAT_NAMES = {format.number: name for name, format in FORMATS.items()}
 _DTYPE_NAMES = {number: name for name, number in _frameworks.DTYPE_NUMBERS.items()}
+_FORMAT, _DTYPE, _N, _K, _EXPERTS, _GROUP_SIZE = map(
+    LayoutFields._fields.index, ("format", "dtype", "n", "k", "experts", "group_size")
+)
 
 
 class PackedWeight:
-    """What `pack` returns and `linear` takes. Copies and pickles hold the ordinary values."""
+    """What `pack` returns and `linear` takes. Copies and pickles hold the ordinary values.
+
+    Each part, such as `scale`, is a new copy, or None if the weight has no such part.
+    """
 
     __module__ = "thinmm"
     __slots__ = ("__weakref__", "_framework", "_layout", "_quantized", "_storage")
@@ -27,19 +34,21 @@ class PackedWeight:
         self._quantized = False
 
     @property
-    def shape(self) -> tuple[int, int]:
-        return self._layout[3], self._layout[4]
+    def shape(self) -> tuple[int, ...]:
+        """(N, K), or (E, N, K) for a stack of experts. It counts values, not bytes of codes."""
+        experts, n, k = self._layout[_EXPERTS], self._layout[_N], self._layout[_K]
+        return (experts, n, k) if experts else (n, k)
 
     @property
-    def format(self) -> Format:
+    def format(self) -> str:
         """The format in use: "tiled" where "lossless" would not have compressed."""
-        return _FORMATS[self._layout[0]]
+        return _FORMAT_NAMES[self._layout[_FORMAT]]
 
     @property
     def dtype(self) -> Any:
-        """The dtype that `unpack` gives. MLX and CuPy have no fp8, and hold its codes as uint8."""
+        """The dtype that `unpack` gives. MLX and CuPy hold 8-bit floats as uint8."""
         dtypes = sys.modules[f"thinmm._frameworks.{self._framework}"].DTYPES
-        return dtypes.get(_DTYPE_NAMES[self._layout[1]], dtypes["uint8"])
+        return dtypes.get(_DTYPE_NAMES[self._layout[_DTYPE]], dtypes["uint8"])
 
     @property
     def device(self) -> Any:
@@ -51,113 +60,152 @@ class PackedWeight:
         return int(self._storage.shape[0])
 
     @property
+    def group_size(self) -> int | None:
+        """How many values of a row share a scale. For a whole row, K rounded up to 32."""
+        return self._layout[_GROUP_SIZE] or None
+
+    @property
     def scale(self) -> Any:
-        """A float32 copy of an fp8 weight's scales, or None for the other formats."""
-        return _core.unpack_scale(self) if self.format == "fp8" else None
+        """In a format with groups, as it was given; in the others, as a float32 matrix."""
+        return _core.unpack_part(self, "scale")
+
+    @property
+    def zero(self) -> Any:
+        return _core.unpack_part(self, "zero")
+
+    @property
+    def offset(self) -> Any:
+        return _core.unpack_part(self, "offset")
+
+    @property
+    def row_scale(self) -> Any:
+        return _core.unpack_part(self, "row_scale")
+
+    @property
+    def group_index(self) -> Any:
+        """None also where the index that was given left the columns in their order."""
+        return _core.unpack_part(self, "group_index")
+
+    def parts(self) -> dict[str, Any]:
+        """Return the keywords with which `pack(unpack(self), self.format)` makes this weight."""
+        format, k = FORMATS[self.format], self.shape[-1]
+        parts = {name: _core.unpack_part(self, name) for name in format.parts}
+        parts["group_size"] = None if format.group_size else self.group_size
+        parts["k"] = k if k * format.code_bits % 8 else None
+        return {name: part for name, part in parts.items() if part is not None}
+
+    def expert(self, index: int) -> "PackedWeight":
+        """Return one matrix of a stack, which shares the stack's memory."""
+        index, count = operator.index(index), self._layout[_EXPERTS]
+        if not 0 <= index < count:
+            raise error("EXPERT_INDEX", index=index, count=count)
+        size = self._storage.shape[0] // count
+        layout = (*self._layout[:_EXPERTS], 0, *self._layout[_EXPERTS + 1 :])
+        one = PackedWeight(self._storage[index * size :][:size], layout, self._framework)
+        one._quantized = self._quantized
+        return one
 
     def to(self, device: Any) -> "PackedWeight":
         """Return the same values, packed anew for another device."""
-        from thinmm import convert
 
-        def moved(array: Any) -> Any:
-            return None if array is None else convert(array, self._framework, device=device)
+        def moved(part: Any) -> Any:
+            is_size = isinstance(part, int)
+            return part if is_size else _core.convert(part, self._framework, device=device)
 
-        return _rebuild(moved(unpack(self)), self.format, moved(self.scale), self._quantized)
+        parts = {name: moved(part) for name, part in self.parts().items()}
+        values = moved(_core.unpack(self, None, None))
+        return _rebuild(values, self.format, None, self._quantized, None, parts)
+
+    def record_stream(self, stream: Any) -> None:
+        """As a tensor's: keep PyTorch from reusing the memory before `stream` has done with it."""
+        if self._framework != "torch":
+            kind = f"a weight packed from {self._framework}"
+            raise error("WRONG_FRAMEWORK", argument="the weight", type=kind, framework="torch")
+        self._storage.record_stream(stream)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        values, viewed_as = unpack(self), None
-        if self._framework == "torch" and self.format == "fp8":
-            # PyTorch pickles an fp8 tensor, but cannot load that pickle.
-            values, viewed_as = values.view(self._storage.dtype), values.dtype
-        return _rebuild, (values, self.format, self.scale, self._quantized, viewed_as)
+        values, parts, viewed_as = _core.unpack(self, None, None), self.parts(), None
+        if self._framework == "torch":
+            # PyTorch pickles a tensor of 8-bit floats, but cannot load that pickle.
+            as_bytes = self._storage.dtype
+            if _holds_8_bit_floats(values):
+                values, viewed_as = values.view(as_bytes), values.dtype
+            if "scale" in parts and _holds_8_bit_floats(parts["scale"]):
+                parts["scale"] = parts["scale"].view(as_bytes)
+        arguments = (values, self.format, None, self._quantized, viewed_as, parts)
+        if _is_spawning():
+            import pickle  # Slow to import, and loaded by now.
+
+            return _rebuild_pickled, (pickle.dumps(arguments),)
+        return _rebuild, arguments
 
     def __repr__(self) -> str:
+        groups = f", group_size={self.group_size}" if self.group_size else ""
         return (
-            f"PackedWeight(shape={self.shape}, dtype={_DTYPE_NAMES[self._layout[1]]}, "
-            f"format={self.format!r}, device='{self.device}', nbytes={self.nbytes})"
+            f"PackedWeight(shape={self.shape}, dtype={_DTYPE_NAMES[self._layout[_DTYPE]]}, "
+            f"format={self.format!r}{groups}, device='{self.device}', nbytes={self.nbytes})"
         )
 
 
 _core.set_packed_class(PackedWeight)
 
 
-def _rebuild(
-    values: Any, format: Format, scale: Any, quantized: bool, viewed_as: Any = None
-) -> PackedWeight:
-    """Pickles name this function, so its name and parameters must stay."""
-    packed = pack(values if viewed_as is None else values.view(viewed_as), format, scale=scale)
-    packed._quantized = quantized
-    return packed
+def _holds_8_bit_floats(tensor: Any) -> bool:
+    return bool(tensor.is_floating_point() and tensor.element_size() == 1)
 
 
-def _torch_of(array: object) -> Any:
-    torch = sys.modules.get("torch")
-    return torch if torch and isinstance(array, torch.Tensor) else None
+def _is_spawning() -> bool:
+    """Whether this pickle is for a new process's arguments. PyTorch would lend that process our
+    tensors' memory, but they are copies that are freed before it starts.
+    """
+    context = sys.modules.get("multiprocessing.context")
+    return bool(context and context.get_spawning_popen())
 
 
-def _is_traced(torch: Any, storage: Any) -> bool:
-    is_real = type(storage) in (torch.Tensor, torch.nn.Parameter)
-    return bool(torch.compiler.is_dynamo_compiling()) or not is_real
+def torch_of(array: object) -> Any:
+    """The module `torch` if the array is a tensor, and else None."""
+    return sys.modules["torch"] if _frameworks.is_array_of("torch", array) else None
 
 
-def _refuse_capture(torch: Any, weight: Any, function: str) -> None:
-    if weight.is_cuda and torch.cuda.is_current_stream_capturing():
+def check_source(weight: Any, parts: dict[str, Any], function: str) -> None:
+    """What only PyTorch can tell about the values to be packed."""
+    for name, array in {"weight": weight, **parts}.items():
+        if torch_of(array):
+            _frameworks.load("torch").check_storage(array, name)
+    torch = torch_of(weight)
+    if torch and weight.is_cuda and torch.cuda.is_current_stream_capturing():
         raise error("PACK_IN_GRAPH", function=function)
 
 
-def pack(
-    weight: Any, format: Format = "lossless", *, scale: Any = None, quantize: bool = False
-) -> PackedWeight:
-    """Return a copy of `weight` [N, K] that `linear` reads faster, on the same device.
-
-    The copy is a constant: no gradient flows to `weight`. Any stream may use it at once.
-
-    Args:
-        weight: bfloat16 or float16; for "fp8", float8_e4m3fn.
-        format: "lossless" keeps every bit of bfloat16 in about 12, and becomes "tiled" for values
-            that do not compress. "tiled" only reorders. "fp8" holds 8-bit codes and their scales.
-        scale: What fp8 codes are multiplied by: one value, one per row, or one per block of
-            128 x 128. float32, bfloat16, float16 or float8_e8m0fnu.
-        quantize: Allow "fp8" to round a 16-bit weight, with one scale per row.
-    """
-    quantize = _core.read_switch("quantize", quantize)
-    if torch := _torch_of(weight):
-        _refuse_capture(torch, weight, "pack")
+def packed_from(weight: Any, format: str, parts: dict[str, Any], quantize: bool) -> PackedWeight:
+    check_source(weight, parts, "pack")
+    if torch := torch_of(weight):
         with torch.inference_mode(False):
-            packed = PackedWeight(*_core.pack(weight, format, scale, quantize))
+            packed = PackedWeight(*_core.pack(weight, format, parts, quantize))
             # torch.compile's CUDA graphs use a parameter in place, and copy any other input.
             packed._storage = torch.nn.Parameter(packed._storage, requires_grad=False)
     else:
-        packed = PackedWeight(*_core.pack(weight, format, scale, quantize))
+        packed = PackedWeight(*_core.pack(weight, format, parts, quantize))
     packed._quantized = quantize
     return packed
 
 
-def repack(packed: PackedWeight, weight: Any, *, scale: Any = None, quantize: bool = False) -> None:
-    """Replace the values of `packed` at the same address, so that captured graphs see them.
+def _rebuild(
+    values: Any,
+    format: str,
+    scale: Any,
+    quantized: bool,
+    viewed_as: Any = None,
+    parts: dict[str, Any] | None = None,
+) -> PackedWeight:
+    """Pickles name this function, so its module, name and parameters must stay."""
+    values = values if viewed_as is None else values.view(viewed_as)
+    packed = packed_from(values, format, {"scale": scale, **(parts or {})}, quantize=False)
+    packed._quantized = quantized
+    return packed
 
-    It first waits for the device. Values that do not fit raise an error and leave the old ones.
-    A weight that was packed with `quantize=True` need not be given it again.
-    """
-    if torch := _torch_of(weight):
-        _refuse_capture(torch, weight, "repack")
-    quantize = _core.read_switch("quantize", quantize) or getattr(packed, "_quantized", False)
-    _core.repack(packed, weight, scale, quantize)
-    if torch := _torch_of(packed._storage):
-        torch.autograd.graph.increment_version(packed._storage)
 
+def _rebuild_pickled(arguments: bytes) -> PackedWeight:
+    import pickle
 
-def unpack(packed: PackedWeight, rows: Any = None, *, dtype: Any = None) -> Any:
-    """Return the weight as an ordinary array of its framework, with the bits that were packed.
-
-    Args:
-        packed: The result of `pack`.
-        rows: A vector of int32 or int64 indices on the same device, to get only those rows.
-        dtype: For "fp8": bfloat16, float16 or float32, to get code times scale, not the codes.
-    """
-    torch = _torch_of(packed._storage) if isinstance(packed, PackedWeight) else None
-    if torch and _is_traced(torch, packed._storage):
-        from thinmm import _torch_ops  # noqa: F401
-
-        return torch.ops.thinmm.unpack_weight(packed._storage, packed._layout, rows, dtype)
-    return _core.unpack(packed, rows, dtype)
+    return _rebuild(*pickle.loads(arguments))

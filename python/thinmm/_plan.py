@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from thinmm import _core
 from thinmm._gemm import linear, matmul
+from thinmm._options import Call
 
 
 class Plan(NamedTuple):
@@ -20,10 +21,9 @@ class Plan(NamedTuple):
     """The call's name in a tuning file."""
 
 
-def _in_order(function: Callable[..., Any], /, *arrays: Any, **options: Any) -> list[Any]:
-    bound = inspect.signature(function).bind(*arrays, **options)
-    bound.apply_defaults()
-    return list(bound.arguments.values())
+def _in_order(function: Callable[..., Any], /, *arrays: Any, **options: Any) -> Call:
+    inspect.signature(function).bind(*arrays, **options)  # Refuses what the function would.
+    return Call(*arrays, **options)
 
 
 def plan_linear(x: Any, weight: Any, bias: Any = None, **options: Any) -> Plan:

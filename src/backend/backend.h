@@ -80,7 +80,9 @@ typedef struct tmm_pack_source {
     /* With TMM_HAS_GROUP_INDEX: in host memory, the k columns sorted by their group. Place p of
      * the packed weight holds column order[p], and belongs to group p / group_size. */
     const int32_t *order;
-    bool replaces;    /* Earlier values may be in use, and must stay if the new ones do not fit. */
+    bool replaces; /* Earlier values may be in use, and must stay if the new ones do not fit. */
+    bool
+        only_checks; /* For a format whose size varies: refuse what would not fit; write nothing. */
     bool more_follow; /* Another expert comes next, so there is no need to wait for the stream. */
     void *workspace;
     void *stream;

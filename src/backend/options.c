@@ -5,15 +5,12 @@
 #include "error/fail.h"
 #include "thinmm/device.h"
 
-/* Anything larger is an uninitialised field, and is refused before memory is read by it. */
-enum { LARGEST_PLAUSIBLE_SIZE = 1024 };
-
 tmm_status tmm_read_options(void *options, size_t size, size_t first_size, const void *given,
                             tmm_error *err) {
     memset(options, 0, size);
     if (!given) return TMM_OK;
     const size_t given_size = *(const size_t *)given;
-    if (given_size < first_size || given_size > LARGEST_PLAUSIBLE_SIZE) {
+    if (given_size < first_size || given_size > TMM_LARGEST_STRUCT) {
         return TMM_FAIL(err, STRUCT_SIZE, (int64_t)given_size, (int64_t)size);
     }
     for (size_t i = size; i < given_size; i++) {

@@ -5,6 +5,9 @@
 
 #include "thinmm/tensor.h"
 
+/* A larger size is an uninitialised field, and is refused before memory is read by it. */
+enum { TMM_LARGEST_STRUCT = 1024 };
+
 /* Copies `given`, which may be NULL, to the `size` bytes of `options`. Fields that an older caller
  * lacks become zero, and a newer caller's extra fields must be zero. `first_size` is the struct's
  * size in the first release. */

@@ -8,7 +8,7 @@
 typedef struct tmm_call {
     const tmm_tensor *x;
     const tmm_tensor *weight; /* NULL when `packed` is given. */
-    const tmm_packed *packed;
+    const tmm_weight *packed;
     bool is_matmul; /* The weight is [..., k, n] instead of [n, k]. */
     tmm_gemm_options options;
 
@@ -25,7 +25,7 @@ static inline const char *tmm_weight_name(const tmm_call *call) {
     return call->is_matmul ? "b" : "weight";
 }
 
-/* Checks everything that does not involve `out`. */
+/* Checks everything that does not involve `out`, and fills in the activation's constants. */
 TMM_NODISCARD tmm_status tmm_check_inputs(tmm_call *call, tmm_error *err);
 
 /* Refuses a dtype in which `name` (out, the bias or the residual) cannot come. */
@@ -33,6 +33,15 @@ TMM_NODISCARD tmm_status tmm_check_wide_dtype(const tmm_call *call, tmm_dtype dt
                                               const char *name, tmm_error *err);
 
 TMM_NODISCARD tmm_status tmm_check_out(const tmm_call *call, const tmm_tensor *out, tmm_error *err);
+
+/* For a call that needs `bytes` of it, and whose `out` has been checked. */
+TMM_NODISCARD tmm_status tmm_check_workspace(const tmm_call *call, const tmm_tensor *out,
+                                             int64_t bytes, tmm_error *err);
+
+/* Whether it is worth asking for the size of a workspace. */
+static inline bool tmm_prepares_x(const tmm_call *call) {
+    return call->options.norm || (call->packed && call->packed->flags & TMM_HAS_GROUP_INDEX);
+}
 
 /* Checks `out`, plans and multiplies, once tmm_check_inputs has accepted the call. */
 TMM_NODISCARD tmm_status tmm_run(const tmm_call *call, const tmm_tensor *out, tmm_error *err);

@@ -1,7 +1,5 @@
 #include "gemm/lower.h"
 
-#include "pack/check.h"
-
 /* Counts dimensions from the last, which is 1, as broadcasting does. */
 static int64_t leading_stride(const tmm_tensor *tensor, int32_t back) {
     if (!tensor || back > tensor->ndim || tensor->shape[tensor->ndim - back] == 1) return 0;
@@ -97,12 +95,17 @@ void tmm_lower(tmm_lowered *lowered, const tmm_call *call, const tmm_tensor *out
         .x = operand_of(call->x, batch.x, rows.extent, rows.x, 1),
         .weight = operand_of(call->weight, batch.weight, call->n,
                              leading_stride(call->weight, n_back), k_back),
-        .packed = call->packed ? tmm_weight_of(call->packed) : (tmm_weight){0},
+        .packed = call->packed ? *call->packed : (tmm_weight){0},
         .bias = operand_of(options->bias, 0, 1, 0, 1),
         .residual = operand_of(options->residual, batch.residual, rows.extent, rows.residual, 1),
         .out = operand_of(out, batch.out, rows.extent, rows.out, 1),
         .activation = options->activation,
+        .activation_constants = {options->activation_constants[0],
+                                 options->activation_constants[1]},
         .gate = options->gate,
+        .norm = {operand_of(call->k ? options->norm : NULL, 0, 1, 0, 1), options->norm_eps,
+                 options->norm_offset},
+        .workspace = options->workspace,
         .flags = options->flags | (call->packed ? TMM_STATIC_WEIGHT : 0),
     };
 }

@@ -15,14 +15,15 @@ typedef struct operand_key {
 
 /* Has no padding, so that it can be hashed and compared as words. */
 typedef struct plan_key {
-    int64_t batch, m, n, k;
-    operand_key x, weight, bias, residual, out;
-    int32_t format, packed_dtype, scaling, activation, gate, flags;
+    int64_t batch, m, n, k, group_size, grouped_experts, grouped_rows;
+    operand_key x, weight, bias, residual, out, norm;
+    int32_t format, packed_dtype, scaling, scale_dtype, zero, packed_flags;
+    int32_t has_groups, activation, gate, flags;
     int32_t device_type, device_index, cores, capability;
 } plan_key;
 
 enum { KEY_WORDS = sizeof(plan_key) / sizeof(uint64_t) };
-_Static_assert(sizeof(plan_key) == 4 * 8 + 5 * 32 + 10 * 4, "the key must have no padding");
+_Static_assert(sizeof(plan_key) == 7 * 8 + 6 * 32 + 14 * 4, "the key must have no padding");
 
 typedef struct memo {
     uint64_t hashes[ENTRIES];
@@ -43,14 +44,22 @@ static plan_key key_of(const tmm_problem *problem, const tmm_device_info *info) 
         .m = problem->m,
         .n = problem->n,
         .k = problem->k,
+        .group_size = problem->packed.group_size,
+        .grouped_experts = problem->groups.experts,
+        .grouped_rows = problem->groups.rows,
         .x = key_of_operand(&problem->x),
         .weight = key_of_operand(&problem->weight),
         .bias = key_of_operand(&problem->bias),
         .residual = key_of_operand(&problem->residual),
         .out = key_of_operand(&problem->out),
+        .norm = key_of_operand(&problem->norm.weight),
         .format = problem->packed.format,
         .packed_dtype = problem->packed.dtype,
         .scaling = problem->packed.scaling,
+        .scale_dtype = problem->packed.scale_dtype,
+        .zero = problem->packed.zero,
+        .packed_flags = (int32_t)problem->packed.flags,
+        .has_groups = problem->groups.table != NULL,
         .activation = problem->activation,
         .gate = problem->gate,
         .flags = (int32_t)problem->flags,
@@ -65,7 +74,8 @@ static uint64_t hash_of(const plan_key *key) {
     uint64_t words[KEY_WORDS];
     memcpy(words, key, sizeof words);
     uint64_t hash = 0;
-    for (int32_t i = 0; i < KEY_WORDS; i++) hash = hash * 33 + words[i];
+    /* No term waits for the one before it. */
+    for (int32_t i = 0; i < KEY_WORDS; i++) hash += words[i] * (uint64_t)(2 * i * i + 1);
     return hash;
 }
 

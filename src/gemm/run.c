@@ -4,6 +4,7 @@
 #include "gemm/lower.h"
 #include "gemm/memo.h"
 #include "gemm/tuning.h"
+#include "pack/lock.h"
 #include "tensor/layout.h"
 
 typedef struct planner {
@@ -55,6 +56,13 @@ static tmm_status multiply(const planner *self, void *stream, tmm_error *err) {
     return TMM_OK;
 }
 
+static tmm_status multiply_packed(const planner *self, void *stream, tmm_error *err) {
+    tmm_begin_reading(self->lowered.first.device);
+    const tmm_status status = multiply(self, stream, err);
+    tmm_end_reading(self->lowered.first.device);
+    return status;
+}
+
 tmm_status tmm_run(const tmm_call *call, const tmm_tensor *out, tmm_error *err) {
     TMM_TRY(tmm_check_out(call, out, err));
     const tmm_gemm_options *options = &call->options;
@@ -67,6 +75,7 @@ tmm_status tmm_run(const tmm_call *call, const tmm_tensor *out, tmm_error *err) 
         return TMM_FAIL(err, UNKNOWN_TACTIC, tmm_device_text(out->device).text, options->tactic);
     }
     if (!tmm_element_count(out)) {
+        if (options->workspace_query) *options->workspace_query = 0;
         if (plan) *plan = (tmm_plan){.fitting = plan->fitting, .capacity = plan->capacity};
         return TMM_OK;
     }
@@ -77,7 +86,12 @@ tmm_status tmm_run(const tmm_call *call, const tmm_tensor *out, tmm_error *err) 
         return TMM_FAIL(err, TACTIC_DOES_NOT_FIT, options->tactic, self.lowered.first.m, call->n,
                         call->k, self.info.name);
     }
-    if (!plan) return multiply(&self, options->stream, err);
-    report(plan, &self);
-    return TMM_OK;
+    /* The problems of one call have one size, and use the workspace in turn. */
+    const int64_t workspace_bytes =
+        tmm_prepares_x(call) ? self.backend->workspace_bytes(&self.lowered.first) : 0;
+    if (options->workspace_query) *options->workspace_query = workspace_bytes;
+    if (plan) report(plan, &self);
+    if (plan || options->workspace_query) return TMM_OK;
+    if (workspace_bytes) TMM_TRY(tmm_check_workspace(call, out, workspace_bytes, err));
+    return (call->packed ? multiply_packed : multiply)(&self, options->stream, err);
 }

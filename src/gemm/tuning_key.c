@@ -3,10 +3,11 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "backend/activation_options.h"
+#include "format/format.h"
 #include "gemm/tuning.h"
-#include "pack/check.h"
 
-enum { LAYOUT_STRIDED = TMM_FORMAT_FP8 + 1 };
+enum { LAYOUT_STRIDED = TMM_FORMAT_COUNT };
 
 tmm_tuning_key tmm_tuning_key_of(const tmm_problem *problem) {
     const bool strided = !problem->packed.format && problem->weight.column_stride != 1;
@@ -27,7 +28,7 @@ static const char *layout_name(int32_t layout) {
     return layout == LAYOUT_STRIDED ? "strided" : tmm_format_name((tmm_format)layout);
 }
 
-static const char *gate_name(int32_t gate) { return gate ? "halves" : "ungated"; }
+static const char *gate_name(int32_t gate) { return gate ? tmm_gate_names[gate] : "ungated"; }
 
 void tmm_write_tuning_key(char *text, size_t size, tmm_tuning_key key) {
     (void)snprintf(text, size, "%s,%s,%s,batch=%d,m=%d,n=%d,k=%d", dtype_name(key.dtype),
@@ -62,7 +63,7 @@ static bool read_size(int32_t *value, const char **text, const char *label) {
 bool tmm_read_tuning_key(tmm_tuning_key *key, const char *text) {
     return read_name(&key->dtype, &text, dtype_name, TMM_BF16, TMM_F16) &&
            read_name(&key->layout, &text, layout_name, TMM_FORMAT_PLAIN, LAYOUT_STRIDED) &&
-           read_name(&key->gate, &text, gate_name, TMM_GATE_NONE, TMM_GATE_HALVES) &&
+           read_name(&key->gate, &text, gate_name, TMM_GATE_NONE, TMM_GATE_COUNT - 1) &&
            read_size(&key->batch, &text, "batch=") && read_size(&key->m, &text, ",m=") &&
            read_size(&key->n, &text, ",n=") && read_size(&key->k, &text, ",k=") && !*text;
 }

@@ -1,6 +1,7 @@
 /* Everything that can be wrong with a call's arguments, found before any work. */
-#include <stdio.h>
+#include <math.h>
 
+#include "backend/activation_options.h"
 #include "backend/lookup.h"
 #include "error/fail.h"
 #include "gemm/call.h"
@@ -8,25 +9,10 @@
 #include "pack/check.h"
 #include "tensor/layout.h"
 
-static tmm_status refuse_option(const char *name, int64_t value, const char *choices,
-                                tmm_error *err) {
-    char text[24];
-    (void)snprintf(text, sizeof text, "%" PRId64, value);
-    return TMM_FAIL(err, OPTION_VALUE, name, text, choices);
-}
-
-static tmm_status check_options(const tmm_gemm_options *options, tmm_error *err) {
-    if ((uint32_t)options->activation > TMM_SILU) {
-        return refuse_option("activation", options->activation, "a tmm_activation", err);
-    }
-    if ((uint32_t)options->gate > TMM_GATE_HALVES) {
-        return refuse_option("gate", options->gate, "a tmm_gate", err);
-    }
-    if (options->flags & ~(uint32_t)(TMM_STATIC_WEIGHT | TMM_BATCH_INVARIANT | TMM_NO_PDL)) {
-        return refuse_option("flags", options->flags,
-                             "any of TMM_STATIC_WEIGHT, TMM_BATCH_INVARIANT and TMM_NO_PDL", err);
-    }
-    return TMM_OK;
+static tmm_status check_flags(uint32_t flags, tmm_error *err) {
+    if (!(flags & ~(uint32_t)(TMM_STATIC_WEIGHT | TMM_BATCH_INVARIANT | TMM_NO_PDL))) return TMM_OK;
+    return TMM_FAIL(err, OPTION_VALUE, "flags", tmm_number_text(flags).text,
+                    "any of TMM_STATIC_WEIGHT, TMM_BATCH_INVARIANT and TMM_NO_PDL");
 }
 
 static tmm_status check_device(const tmm_call *call, tmm_device device, const char *name,
@@ -55,7 +41,9 @@ static tmm_status check_operand(const tmm_call *call, const tmm_tensor *tensor, 
 
 static tmm_status check_weight_dtype(const tmm_call *call, tmm_error *err) {
     const tmm_dtype dtype = call->packed ? call->packed->dtype : call->weight->dtype;
-    if (dtype == call->x->dtype || (call->packed && dtype == TMM_F8_E4M3FN)) return TMM_OK;
+    if (call->packed ? tmm_packed_takes(call->packed, call->x->dtype) : dtype == call->x->dtype) {
+        return TMM_OK;
+    }
     if (dtype == TMM_F8_E4M3FN) return TMM_FAIL(err, FP8_WEIGHT_NOT_PACKED, tmm_weight_name(call));
     return TMM_FAIL(err, DTYPE_MISMATCH, tmm_weight_name(call), tmm_dtype_name(dtype),
                     tmm_x_name(call), tmm_dtype_name(call->x->dtype));
@@ -80,6 +68,10 @@ static tmm_status find_linear_shape(tmm_call *call, tmm_error *err) {
     if (x->ndim < 1) return refuse_ndim(x, "x", "[..., k]", err);
     if (weight && weight->ndim != 2) {
         return refuse_ndim(weight, "weight", "[n, k] (matmul takes batches of weights)", err);
+    }
+    if (!weight && call->packed->experts) {
+        const int64_t shape[] = {call->packed->experts, call->packed->n, call->packed->k};
+        return TMM_FAIL(err, LINEAR_STACK, tmm_extents_text(shape, 3).text);
     }
     call->n = weight ? weight->shape[0] : call->packed->n;
     call->k = weight ? weight->shape[1] : call->packed->k;
@@ -122,12 +114,14 @@ static tmm_status find_matmul_shape(tmm_call *call, tmm_error *err) {
 
 static tmm_status find_result_shape(tmm_call *call, tmm_error *err) {
     TMM_TRY(call->is_matmul ? find_matmul_shape(call, err) : find_linear_shape(call, err));
-    if (call->options.gate && call->n % 2) return TMM_FAIL(err, GATE_ODD_WIDTH, call->n);
-    call->result_shape[call->result_ndim - 1] = call->options.gate ? call->n / 2 : call->n;
+    tmm_gemm_options *options = &call->options;
+    TMM_TRY(tmm_check_activation(options->activation, options->gate, call->n,
+                                 options->activation_constants, err));
+    call->result_shape[call->result_ndim - 1] = options->gate ? call->n / 2 : call->n;
     return TMM_OK;
 }
 
-/* For the bias, the residual and out. */
+/* For the bias, the norm, the residual and out. */
 static tmm_status check_wide_operand(const tmm_call *call, const tmm_tensor *tensor,
                                      const char *name, const int64_t *shape, int32_t ndim,
                                      tmm_error *err) {
@@ -153,12 +147,27 @@ static tmm_status check_x_and_weight(tmm_call *call, tmm_error *err) {
     return check_weight_dtype(call, err);
 }
 
+static tmm_status check_norm(const tmm_call *call, tmm_error *err) {
+    const tmm_gemm_options *options = &call->options;
+    if (!isfinite(options->norm_eps) || options->norm_eps < 0) {
+        return TMM_FAIL(err, OPTION_VALUE, "norm_eps", tmm_real_text(options->norm_eps).text,
+                        "a finite number that is not negative");
+    }
+    if (!isfinite(options->norm_offset)) {
+        return TMM_FAIL(err, OPTION_VALUE, "norm_offset", tmm_real_text(options->norm_offset).text,
+                        "a finite number");
+    }
+    if (!options->norm) return TMM_OK;
+    return check_wide_operand(call, options->norm, "norm", &call->k, 1, err);
+}
+
 tmm_status tmm_check_inputs(tmm_call *call, tmm_error *err) {
     const tmm_gemm_options *options = &call->options;
-    TMM_TRY(check_options(options, err));
+    TMM_TRY(check_flags(options->flags, err));
     TMM_TRY(check_x_and_weight(call, err));
     TMM_TRY(find_result_shape(call, err));
     if (options->bias) TMM_TRY(check_wide_operand(call, options->bias, "bias", &call->n, 1, err));
+    TMM_TRY(check_norm(call, err));
     if (!options->residual) return TMM_OK;
     return check_wide_operand(call, options->residual, "residual", call->result_shape,
                               call->result_ndim, err);
@@ -179,6 +188,7 @@ tmm_status tmm_check_out(const tmm_call *call, const tmm_tensor *out, tmm_error 
     TMM_TRY(check_disjoint(out, call->x, tmm_x_name(call), err));
     TMM_TRY(check_disjoint(out, call->weight, tmm_weight_name(call), err));
     TMM_TRY(check_disjoint(out, call->options.bias, "bias", err));
+    TMM_TRY(check_disjoint(out, call->options.norm, "norm", err));
     if (call->packed) {
         const tmm_tensor bytes = tmm_packed_bytes(call->packed);
         TMM_TRY(check_disjoint(out, &bytes, "the packed weight", err));
@@ -186,4 +196,27 @@ tmm_status tmm_check_out(const tmm_call *call, const tmm_tensor *out, tmm_error 
     const tmm_tensor *residual = call->options.residual;
     if (residual && tmm_same_view(out, residual)) return TMM_OK;
     return check_disjoint(out, residual, "part of the residual", err);
+}
+
+tmm_status tmm_check_workspace(const tmm_call *call, const tmm_tensor *out, int64_t bytes,
+                               tmm_error *err) {
+    const tmm_gemm_options *options = &call->options;
+    if (!options->workspace || options->workspace_bytes < bytes) {
+        return TMM_FAIL(err, GEMM_WORKSPACE, bytes, "is missing or smaller");
+    }
+    if ((uintptr_t)options->workspace % 16) {
+        return TMM_FAIL(err, GEMM_WORKSPACE, bytes, "is not aligned");
+    }
+    const tmm_tensor workspace = tmm_vector(options->workspace, out->device, TMM_U8, bytes);
+    TMM_TRY(tmm_check_tensor(&workspace, "the workspace", err));
+    const tmm_tensor packed = call->packed ? tmm_packed_bytes(call->packed) : (tmm_tensor){0};
+    const tmm_tensor *const operands[] = {
+        out,           call->x,       call->packed ? &packed : call->weight,
+        options->bias, options->norm, options->residual};
+    for (size_t i = 0; i < sizeof operands / sizeof operands[0]; i++) {
+        if (operands[i] && tmm_share_memory(&workspace, operands[i])) {
+            return TMM_FAIL(err, GEMM_WORKSPACE, bytes, "overlaps an operand");
+        }
+    }
+    return TMM_OK;
 }

@@ -1,16 +1,16 @@
 /* Reading a packed weight back: the checks. Layouts belong to the backends. */
 #include "error/fail.h"
-#include "pack/check.h"
+#include "pack/lock.h"
 #include "pack/operand.h"
 #include "tensor/layout.h"
 
-static tmm_status check_out(const tmm_tensor *out, tmm_extents extents, const tmm_packed *packed,
-                            tmm_error *err) {
-    TMM_TRY(tmm_check_pack_operand(out, "out", packed, err));
-    if (out->ndim != 2 || out->shape[0] != extents.rows || out->shape[1] != extents.columns) {
-        const int64_t shape[] = {extents.rows, extents.columns};
+/* `out` has passed tmm_check_pack_operand. */
+static tmm_status check_out(const tmm_tensor *out, const tmm_tensor *expected, tmm_error *err) {
+    bool same = out->ndim == expected->ndim;
+    for (int32_t i = 0; same && i < out->ndim; i++) same = out->shape[i] == expected->shape[i];
+    if (!same) {
         return TMM_FAIL(err, OPERAND_SHAPE, "out", tmm_shape_text(out).text,
-                        tmm_extents_text(shape, 2).text);
+                        tmm_shape_text(expected).text);
     }
     if (out->flags & TMM_TENSOR_READ_ONLY) return TMM_FAIL(err, OUT_READ_ONLY);
     if (tmm_overlaps_itself(out)) {
@@ -20,7 +20,7 @@ static tmm_status check_out(const tmm_tensor *out, tmm_extents extents, const tm
     return TMM_OK;
 }
 
-static tmm_status check_rows(const tmm_tensor *rows, const tmm_packed *packed, tmm_error *err) {
+static tmm_status check_rows(const tmm_tensor *rows, const tmm_weight *packed, tmm_error *err) {
     TMM_TRY(tmm_check_pack_operand(rows, "rows", packed, err));
     if (rows->dtype != TMM_I32 && rows->dtype != TMM_I64) {
         return TMM_FAIL(err, UNPACK_ARGUMENT, "rows of dtype", tmm_dtype_name(rows->dtype),
@@ -39,52 +39,71 @@ static tmm_status check_rows(const tmm_tensor *rows, const tmm_packed *packed, t
     return TMM_OK;
 }
 
-static tmm_status check_out_dtype(tmm_dtype dtype, const tmm_packed *packed, tmm_error *err) {
-    const bool scaled = packed->format == TMM_FORMAT_FP8;
-    const bool wide = dtype == TMM_BF16 || dtype == TMM_F16 || dtype == TMM_F32;
-    if (dtype == packed->dtype || (scaled && wide)) return TMM_OK;
-    return TMM_FAIL(
-        err, UNPACK_ARGUMENT, "a result of dtype", tmm_dtype_name(dtype),
-        scaled ? "float8_e4m3fn, bfloat16, float16 or float32" : tmm_dtype_name(packed->dtype));
+static tmm_status check_out_dtype(const char *what, tmm_dtype dtype, tmm_set dtypes,
+                                  tmm_error *err) {
+    if (tmm_is_in(dtypes, dtype)) return TMM_OK;
+    return TMM_FAIL(err, UNPACK_ARGUMENT, what, tmm_dtype_name(dtype),
+                    tmm_dtypes_text(dtypes).text);
 }
 
-tmm_status tmm_unpack(const tmm_tensor *out, const tmm_packed *packed, const tmm_tensor *rows,
-                      void *stream, tmm_error *err) {
+tmm_status tmm_weight_unpack(const tmm_tensor *out, const tmm_weight *given, const tmm_tensor *rows,
+                             void *stream, tmm_error *err) {
+    tmm_weight packed;
     const tmm_backend *backend;
-    TMM_TRY(tmm_open_packed(&backend, packed, err));
-    tmm_unpack_target target = {.count = packed->n, .stream = stream};
+    TMM_TRY(tmm_open_packed(&packed, &backend, given, err));
+    tmm_unpack_target target = {.count = packed.n, .stream = stream};
     if (rows) {
-        TMM_TRY(check_rows(rows, packed, err));
+        TMM_TRY(check_rows(rows, &packed, err));
         target.count = rows->shape[0];
         target.rows = (tmm_operand){rows->data, rows->dtype,
-                                    .column_stride = tmm_matrix_operand(rows).row_stride};
+                                    .column_stride = tmm_matrix_operand(rows, false).row_stride};
     }
-    TMM_TRY(check_out(out, (tmm_extents){target.count, packed->k}, packed, err));
-    TMM_TRY(check_out_dtype(out->dtype, packed, err));
+    TMM_TRY(tmm_check_pack_operand(out, "out", &packed, err));
+    const tmm_set of_values = tmm_format_of(packed.format)->is_lossy ? TMM_WIDE_FLOATS : 0;
+    TMM_TRY(
+        check_out_dtype("a result of dtype", out->dtype, TMM_ONLY(packed.dtype) | of_values, err));
+    const tmm_tensor expected = tmm_rows_outline(&packed, target.count, out->dtype);
+    TMM_TRY(check_out(out, &expected, err));
     if (rows && tmm_spans_overlap(tmm_byte_span(out), tmm_byte_span(rows))) {
         return TMM_FAIL(err, OUT_OVERLAPS_INPUT, "rows");
     }
     if (tmm_element_count(out) == 0) return TMM_OK;
-    target.out = tmm_matrix_operand(out);
-    const tmm_weight described = tmm_weight_of(packed);
-    return backend->unpack(&described, &target, err);
+
+    const tmm_operand all = tmm_matrix_operand(out, packed.experts > 0);
+    tmm_status status = TMM_OK;
+    tmm_begin_reading(packed.device);
+    for (int64_t expert = 0; status == TMM_OK && expert < tmm_matrix_count(&packed); expert++) {
+        const tmm_weight matrix = tmm_expert_of(&packed, expert);
+        target.out = tmm_operand_of_expert(all, expert);
+        status = backend->unpack(&matrix, &target, err);
+    }
+    tmm_end_reading(packed.device);
+    return status;
 }
 
-tmm_status tmm_unpack_scale(const tmm_tensor *out, const tmm_packed *packed, void *stream,
-                            tmm_error *err) {
+tmm_status tmm_weight_part(const tmm_tensor *out, const tmm_weight *given, tmm_part part,
+                           void *stream, tmm_error *err) {
+    tmm_weight packed;
     const tmm_backend *backend;
-    TMM_TRY(tmm_open_packed(&backend, packed, err));
-    if (packed->format != TMM_FORMAT_FP8) {
-        return TMM_FAIL(err, UNPACK_ARGUMENT, "the scale of a weight whose format is",
-                        tmm_format_name(packed->format), "fp8");
+    TMM_TRY(tmm_open_packed(&packed, &backend, given, err));
+    const tmm_tensor expected = tmm_part_outline(&packed, part);
+    if (!expected.dtype) {
+        return TMM_FAIL(err, UNPACK_ARGUMENT, "the part", tmm_part_name(part),
+                        "one that the weight was packed with");
     }
-    TMM_TRY(check_out(out, tmm_scale_extents(packed->scaling, packed->n, packed->k), packed, err));
-    if (out->dtype != TMM_F32) {
-        return TMM_FAIL(err, UNPACK_ARGUMENT, "a scale of dtype", tmm_dtype_name(out->dtype),
-                        "float32");
-    }
+    TMM_TRY(tmm_check_pack_operand(out, "out", &packed, err));
+    TMM_TRY(check_out(out, &expected, err));
+    TMM_TRY(check_out_dtype("a part of dtype", out->dtype, TMM_ONLY(expected.dtype), err));
     if (tmm_element_count(out) == 0) return TMM_OK;
-    const tmm_operand scale = tmm_matrix_operand(out);
-    const tmm_weight described = tmm_weight_of(packed);
-    return backend->unpack_part(&described, TMM_PART_SCALE, &scale, stream, err);
+
+    const tmm_operand all = tmm_matrix_operand(out, packed.experts > 0);
+    tmm_status status = TMM_OK;
+    tmm_begin_reading(packed.device);
+    for (int64_t expert = 0; status == TMM_OK && expert < tmm_matrix_count(&packed); expert++) {
+        const tmm_weight matrix = tmm_expert_of(&packed, expert);
+        const tmm_operand target = tmm_operand_of_expert(all, expert);
+        status = backend->unpack_part(&matrix, part, &target, stream, err);
+    }
+    tmm_end_reading(packed.device);
+    return status;
 }

@@ -70,6 +70,12 @@ tmm_text tmm_extents_text(const int64_t *extents, int32_t count); /* "[2, 3]" */
 tmm_text tmm_shape_text(const tmm_tensor *tensor);
 tmm_text tmm_strides_text(const tmm_tensor *tensor);
 tmm_text tmm_device_text(tmm_device device); /* "cpu", "cuda:1", "mps" */
+tmm_text tmm_number_text(int64_t number);
+tmm_text tmm_real_text(double number);
+/* "a, b or c", with `quote` on both sides of each name. */
+tmm_text tmm_choices_text(const char *const *names, int32_t count, const char *quote);
+/* "bfloat16 or float16", for a set with one bit for each tmm_dtype. */
+tmm_text tmm_dtypes_text(uint32_t dtypes);
 
 TMM_END_DECLS
 

@@ -39,3 +39,35 @@ tmm_text tmm_device_text(tmm_device device) {
     }
     return out;
 }
+
+tmm_text tmm_number_text(int64_t number) {
+    tmm_text result;
+    (void)snprintf(result.text, sizeof result.text, "%" PRId64, number);
+    return result;
+}
+
+tmm_text tmm_real_text(double number) {
+    tmm_text result;
+    (void)snprintf(result.text, sizeof result.text, "%g", number);
+    return result;
+}
+
+tmm_text tmm_choices_text(const char *const *names, int32_t count, const char *quote) {
+    tmm_text result = {""};
+    size_t used = 0;
+    for (int32_t i = 0; i < count && used < sizeof result.text; i++) {
+        const char *joint = i == count - 1 ? " or " : ", ";
+        used += (size_t)snprintf(result.text + used, sizeof result.text - used, "%s%s%s%s",
+                                 i ? joint : "", quote, names[i], quote);
+    }
+    return result;
+}
+
+tmm_text tmm_dtypes_text(uint32_t dtypes) {
+    const char *names[TMM_DTYPE_COUNT];
+    int32_t count = 0;
+    for (int32_t dtype = 0; dtype < TMM_DTYPE_COUNT; dtype++) {
+        if (dtypes >> dtype & 1) names[count++] = tmm_dtype_name((tmm_dtype)dtype);
+    }
+    return tmm_choices_text(names, count, "");
+}

@@ -46,6 +46,14 @@ static void test_whatever_a_model_may_read_is_in_the_key(void) {
     CHECK_OPERAND_MATTERS(residual);
     CHECK_OPERAND_MATTERS(out);
     CHECK_MATTERS(problem.packed.format = TMM_FORMAT_FP8);
+    CHECK_OPERAND_MATTERS(norm.weight);
+    CHECK_MATTERS(problem.packed.group_size = 32);
+    CHECK_MATTERS(problem.packed.scale_dtype = TMM_F16);
+    CHECK_MATTERS(problem.packed.zero = TMM_ZERO_OFFSET);
+    CHECK_MATTERS(problem.packed.flags = TMM_HAS_GROUP_INDEX);
+    CHECK_MATTERS(problem.groups.table = (const void *)memory);
+    CHECK_MATTERS(problem.groups.experts++);
+    CHECK_MATTERS(problem.groups.rows++);
     CHECK_MATTERS(problem.packed.dtype = TMM_F16);
     CHECK_MATTERS(problem.packed.scaling = TMM_SCALE_PER_BLOCK);
     CHECK_MATTERS(problem.activation = TMM_RELU);

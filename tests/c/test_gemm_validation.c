@@ -77,10 +77,10 @@ static void test_a_device_without_kernels_says_what_to_do(void) {
 }
 
 static void test_bad_options_are_refused(void) {
-    options.activation = (tmm_activation)(TMM_SILU + 1);
-    CHECK(refused(TMM_E_OPTION_VALUE, "activation cannot be 5"));
-    options.gate = (tmm_gate)2;
-    CHECK(refused(TMM_E_OPTION_VALUE, "gate cannot be 2"));
+    options.activation = (tmm_activation)(TMM_SITU + 1);
+    CHECK(refused(TMM_E_OPTION_VALUE, "activation cannot be 9"));
+    options.gate = (tmm_gate)3;
+    CHECK(refused(TMM_E_OPTION_VALUE, "gate cannot be 3"));
     options.flags = 8;
     CHECK(refused(TMM_E_OPTION_VALUE, "flags cannot be 8"));
     options.tactic = "100%s";

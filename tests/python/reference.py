@@ -18,6 +18,22 @@ ACTIVATIONS = {
     "gelu": torch.nn.functional.gelu,
     "gelu_tanh": lambda v: torch.nn.functional.gelu(v, approximate="tanh"),
     "silu": torch.nn.functional.silu,
+    "relu2": lambda v: torch.relu(v) ** 2,
+}
+# These need a gate, and change both of its factors.
+GATED_ACTIVATIONS = {
+    "swiglu_oai": lambda gate, up, limit=7, alpha=1.702: (
+        gate.clamp(max=limit) * torch.sigmoid(alpha * gate.clamp(max=limit)),
+        up.clamp(-limit, limit) + 1,
+    ),
+    "swiglu_clamp": lambda gate, up, limit=10: (
+        torch.nn.functional.silu(gate.clamp(max=limit)),
+        up.clamp(-limit, limit),
+    ),
+    "situ": lambda gate, up, b=4, c=25: (
+        b * torch.tanh(gate / b) * torch.sigmoid(gate),
+        c * torch.tanh(up / c),
+    ),
 }
 
 
@@ -28,10 +44,48 @@ class Expected(NamedTuple):
     error: torch.Tensor
 
 
-def expected(x, weight, bias=None, *, activation=None, gate=None, residual=None):
-    """The reference for `linear`. For `matmul`, pass `b.mT` as the weight."""
+def gate_factors(product, gate):
+    if gate == "interleaved":
+        return product[..., 0::2], product[..., 1::2]
+    return product.tensor_split(2, -1)
+
+
+def rms_norm(x, norm, eps=1e-6, offset=0.0):
+    """In float64, and not yet rounded."""
+    x = x.double()
+    return x * (x.square().mean(-1, keepdim=True) + eps).rsqrt() * (norm.double() + offset)
+
+
+def _rounded_norm(x, *arguments):
+    """Also how far each value may move, where fp32's error could round it the other way."""
+    exact = rms_norm(x, *arguments).detach()
+    slack = (x.shape[-1] / 2 + 8) * SUM_STEP
+    low, middle, high = ((exact * (1 + s)).to(x.dtype).double() for s in (-slack, 0, slack))
+    return middle, (high - low).abs()
+
+
+def expected(
+    x,
+    weight,
+    bias=None,
+    *,
+    activation=None,
+    gate=None,
+    residual=None,
+    activation_constants=(),
+    norm=None,
+    norm_eps=1e-6,
+    norm_offset=0.0,
+    magnitudes=None,
+):
+    """The reference for `linear`. For `matmul`, pass `b.mT` as the weight.
+
+    `magnitudes` stands in for the weight's in the bound, where each value is a sum of two terms.
+    """
+    x, doubt = (x, None) if norm is None else _rounded_norm(x, norm, norm_eps, norm_offset)
     x, weight = x.detach().double(), weight.detach().double()
-    value, magnitude = x @ weight.mT, x.abs() @ weight.abs().mT
+    magnitudes = weight.abs() if magnitudes is None else magnitudes
+    value, magnitude = x @ weight.mT, x.abs() @ magnitudes.mT
     if bias is not None:
         bias = bias.detach().double()
         value, magnitude = value + bias, magnitude + bias.abs()
@@ -39,11 +93,19 @@ def expected(x, weight, bias=None, *, activation=None, gate=None, residual=None)
     steps = x.shape[-1] + 2
     underflow = steps * torch.finfo(torch.float32).tiny
     error = math.expm1(steps * SUM_STEP) * magnitude + underflow
+    if doubt is not None:
+        error = error + doubt @ magnitudes.mT
 
     if gate:
-        (value, up), (error, up_error) = value.tensor_split(2, -1), error.tensor_split(2, -1)
+        (value, up), (error, up_error) = gate_factors(value, gate), gate_factors(error, gate)
     if activation:
-        error = ACTIVATION_SLOPE * error + ACTIVATION_ERROR * (value.abs() + error)
+        reach = value.abs() + error
+        slope = 2 * reach if activation == "relu2" else ACTIVATION_SLOPE
+        error = slope * error + ACTIVATION_ERROR * (reach**2 if activation == "relu2" else reach)
+    if activation in GATED_ACTIVATIONS:
+        up_error = up_error + ACTIVATION_ERROR * (up.abs() + up_error + 1)
+        value, up = GATED_ACTIVATIONS[activation](value, up, *(activation_constants or ()))
+    else:
         value = ACTIVATIONS[activation](value)
     if gate:
         error = error * (up.abs() + up_error) + value.abs() * up_error

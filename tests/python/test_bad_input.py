@@ -103,6 +103,8 @@ ACCEPTED = {
     **dict.fromkeys(["quantize", "fuse"], SWITCH),
     **dict.fromkeys(["m", "n", "k"], NUMBERS),
     **dict.fromkeys(["array", "arrays", "tensor", "tensors"], CONVERTIBLE),
+    "norm_eps": {"huge number"},
+    "norm_offset": NUMBERS,
     "operation": {"class"},  # What an operation raises is its own affair.
     "backend": ANYTHING,
     ("convert", "array"): CONVERTIBLE | {"object array", "text array"},  # Already NumPy's.

@@ -100,7 +100,7 @@ def test_a_captured_hook_sees_new_inputs_and_updated_weights(hook, weights, dete
 @pytest.mark.parametrize("weights", ["plain", "lossless"])
 @pytest.mark.parametrize("hook", HOOKS)
 def test_deterministic_mode_is_batch_invariant(hook, weights, device, monkeypatch):
-    monkeypatch.setattr(thinmm._torch_ops, "linear_many_rows", None)  # Must not be called.
+    monkeypatch.setattr("thinmm._torch.hooks.many_rows", lambda *_: pytest.fail("handed over"))
     call = call_through(hook, adopted(hook, weights, normal(N, K, device=device)), True)
     x = normal(300, K, device=device)
     whole = call(x)

@@ -56,7 +56,7 @@ REFUSALS = [
     ({"activation": "swish"}, ValueError, "TMM0219", "activation cannot be 'swish'"),
     ({"activation": "relu\0"}, ValueError, "TMM0219", r"'relu\x00'"),
     ({"activation": "\ud800"}, ValueError, "TMM0219", r"'\ud800'"),
-    ({"activation": "x" * 10_000}, ValueError, "TMM0219", "or 'silu'"),
+    ({"activation": "x" * 10_000}, ValueError, "TMM0219", "or 'situ'"),
     ({"gate": True}, ValueError, "TMM0219", "gate cannot be True"),
     ({"tactic": 3}, ValueError, "TMM0219", "tactic cannot be 3"),
     ({"tactic": "{0}%n"}, ValueError, "TMM0220", '"{0}%n"'),

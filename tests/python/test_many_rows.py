@@ -3,10 +3,11 @@
 import pytest
 import thinmm
 import torch
+from packed_weights import MOST_PACKED_ROWS
 from reference import Guarded, assert_close, assert_exact, expected, normal, small_integers
 from thinmm._torch import many_rows
 
-M, N, K = many_rows.MOST_PACKED_ROWS + 4, 40, 256
+M, N, K = MOST_PACKED_ROWS + 4, 40, 256
 
 
 def wide_product(a, b, out_dtype, *, out):
@@ -108,7 +109,7 @@ def test_a_packed_weight_is_unpacked_only_past_its_own_threshold(format, device,
     packed = thinmm.pack(normal(N, K, device=device), format, quantize=format == "fp8")
     values = thinmm.unpack(packed, dtype=torch.float32 if format == "fp8" else None)
     bias = normal(N, device=device)
-    for m, count in ((many_rows.MOST_PACKED_ROWS, 0), (many_rows.MOST_PACKED_ROWS + 1, 1)):
+    for m, count in ((MOST_PACKED_ROWS, 0), (MOST_PACKED_ROWS + 1, 1)):
         x = normal(m, K, device=device)
         assert_close(thinmm.linear(x, packed, bias), expected(x, values, bias))
         assert len(gemms) == count

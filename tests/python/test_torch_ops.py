@@ -6,8 +6,11 @@ import sys
 import pytest
 import thinmm
 import torch
+from packed_weights import MOST_PACKED_ROWS, random_weight
 from reference import assert_close, assert_exact, expected, normal, small_integers
-from thinmm._torch.call import Call
+from thinmm._options import Call
+from thinmm._torch import hooks
+from thinmm._torch.call import FIRST_OPTIONAL, op_arguments
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses import FakeTensorMode
 from torch.testing._internal.two_tensor import TwoTensor
@@ -24,12 +27,10 @@ def fresh_compiler():
 @pytest.fixture
 def kernel_calls(monkeypatch):
     """The arguments with which the ops reach the extension, by name."""
-    names = ("x", "weight", "bias", "out", "out_dtype", "activation", "gate", "residual")
-    names += ("static_weight", "batch_invariant", "pdl", "tactic")
     calls, real = [], thinmm._core.linear_routed
 
     def record(*arguments):
-        calls.append(dict(zip(names, arguments, strict=True)))
+        calls.append(Call(*arguments)._asdict())
         return real(*arguments)
 
     monkeypatch.setattr(thinmm._core, "linear_routed", record)
@@ -40,40 +41,36 @@ def compiled(function, backend="aot_eager", **options):
     return torch.compile(function, fullgraph=True, backend=backend, **options)
 
 
-def op_call(x, weight, **given):
-    call = dict.fromkeys(Call._fields) | {"static_weight": False, "batch_invariant": False}
-    return Call(**(call | {"x": x, "weight": weight, "pdl": True} | given))
-
-
 @pytest.mark.parametrize("form", ["", "_inference", "_out"])
 @pytest.mark.parametrize("kind", ["linear", "packed", "matmul"])
 def test_opcheck_passes(kind, form, device):
     def operand(*shape):
         return small_integers(*shape, device=device).requires_grad_(not form)
 
-    weight, layout = operand(*((2, K, N) if kind == "matmul" else (N, K))), None
-    if kind == "packed":
-        packed = thinmm.pack(weight.detach())
-        weight, layout = packed._storage, list(packed._layout)
-    call = op_call(
+    weight = operand(*((2, K, N) if kind == "matmul" else (N, K)))
+    call = Call(
         operand(2, 3, K),
-        weight,
-        layout=layout,
+        thinmm.pack(weight.detach()) if kind == "packed" else weight,
         bias=operand(N),
         residual=operand(2, 3, N // 2),
         out_dtype=torch.float32,
         **EPILOGUE,
     )
-    out = [torch.zeros(2, 3, N // 2, device=device)] if form == "_out" else []
+    arguments = list(op_arguments(call))
+    if form == "_out":
+        arguments.insert(FIRST_OPTIONAL, torch.zeros(2, 3, N // 2, device=device))
     op = getattr(torch.ops.thinmm, ("matmul" if kind == "matmul" else "linear") + form)
-    assert set(torch.library.opcheck(op.default, (*call, *out)).values()) == {"SUCCESS"}
+    assert set(torch.library.opcheck(op.default, tuple(arguments)).values()) == {"SUCCESS"}
 
 
 @pytest.mark.parametrize("rows", [None, [3, 0, 3]])
-def test_opcheck_passes_for_unpacking(rows, device):
-    packed = thinmm.pack(normal(N, K, device=device))
+@pytest.mark.parametrize(
+    ("format", "dtype"), [("lossless", None), ("int4", None), ("int4", torch.float32)]
+)
+def test_opcheck_passes_for_unpacking(format, dtype, rows, device):
+    packed = random_weight(format, N, K - 1, device, experts=2 if dtype else None).packed
     rows = rows and torch.tensor(rows, device=device)
-    arguments = (packed._storage, list(packed._layout), rows, None)
+    arguments = (packed._storage, list(packed._layout), rows, dtype)
     results = torch.library.opcheck(torch.ops.thinmm.unpack_weight.default, arguments)
     assert set(results.values()) == {"SUCCESS"}
 
@@ -82,21 +79,22 @@ def test_opcheck_passes_for_unpacking(rows, device):
 def test_one_graph_serves_every_m_and_chooses_at_run_time(weights, device, monkeypatch):
     values = small_integers(N, K, device=device)
     weight = values if weights == "plain" else thinmm.pack(values)
-    sent_to_torch, real = [], thinmm._torch_ops.linear_many_rows
+    most = 128 if weights == "plain" else MOST_PACKED_ROWS
+    sent_to_torch, real = [], hooks.many_rows
 
-    def record(x, *rest):
-        sent_to_torch.append(len(x))
-        return real(x, *rest)
+    def record(name, call):
+        sent_to_torch.append(len(call.x))
+        return real(name, call)
 
-    monkeypatch.setattr(thinmm._torch_ops, "linear_many_rows", record)
+    monkeypatch.setattr(hooks, "many_rows", record)
     counter = CompileCounterWithBackend("aot_eager")
     layer = compiled(lambda x: thinmm.linear(x, weight), counter)
-    for m in (512, 2, 3, 4, 16, 128, 129):
+    for m in (1024, 2, 3, 4, 16, most, most + 1):
         x = small_integers(m, K, device=device)
         torch._dynamo.mark_dynamic(x, 0)
         assert_exact(layer(x), expected(x, values))
     assert counter.frame_count == 1
-    assert sent_to_torch == [512, 129]
+    assert sent_to_torch == [1024, most + 1]
 
     x = small_integers(1, K, device=device)
     assert_exact(layer(x), expected(x, values))

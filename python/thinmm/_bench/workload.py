@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import thinmm
 from thinmm._bench.arrays import Array
@@ -11,9 +11,8 @@ from thinmm._bench.machine import Machine
 from thinmm._bench.reference import Reference
 from thinmm._bench.timer import Call, Copies
 from thinmm._errors import error
-from thinmm._packed import Format
 
-Storage = Literal["plain"] | Format
+Storage = str
 
 
 class Mode(NamedTuple):

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 import thinmm
-import thinmm._torch_ops  # A graph from an engine's compile cache needs the ops before any call.
+import thinmm._torch.library  # A graph from an engine's compile cache needs the ops at once.
 from thinmm._models.weight import HALF_DTYPES, PackedTensor, packed_of, rows_of
 
 

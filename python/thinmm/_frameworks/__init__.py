@@ -12,6 +12,7 @@ The extension reads these names from an adapter:
     contiguous_copy(array)        a row-major copy on the same device
     current_stream(index)         the handle of the current CUDA stream
     devices()                     the names of its devices, the current CUDA device first
+    HOOKS                         optional: the module that takes calls over (thinmm._hooks)
 
 NumPy's arrays are read and made in C, through C_INTERFACE.
 """

@@ -1,28 +1,51 @@
-"""The arguments of the custom ops."""
+"""A `Call` as the arguments of a custom op.
 
-from typing import NamedTuple
+They are the call's fields in order, except that a packed weight is passed as its storage, with its
+layout in the place of `out`.
+"""
 
-import torch
-from torch import Tensor
+from collections.abc import Sequence
+from typing import Any
+
+from thinmm._options import Array, Call, DType
+from thinmm._packed import PackedWeight
+
+_SCHEMA_TYPES: dict[object, str] = {
+    Array: "Tensor",
+    Array | None: "Tensor?",
+    DType | None: "ScalarType?",
+    str | None: "str?",
+    bool: "bool",
+    float: "float",
+    Sequence[float] | None: "float[]?",
+}
+# What the schema calls each field's type.
+KINDS = tuple(_SCHEMA_TYPES[annotation] for annotation in Call.__annotations__.values())
+LAYOUT = Call._fields.index("out")
+# The arguments from here on have defaults, so that programs exported without them still load. An
+# op that writes to a tensor takes it at this place.
+FIRST_OPTIONAL = Call._fields.index("norm")
 
 
-class Call(NamedTuple):
-    x: Tensor
-    weight: Tensor  # With a layout, the storage of a packed weight.
-    bias: Tensor | None
-    residual: Tensor | None
-    layout: list[int] | None
-    out_dtype: torch.dtype | None
-    activation: str | None
-    gate: str | None
-    static_weight: bool
-    batch_invariant: bool
-    pdl: bool
-    tactic: str | None
+def schema(*, writes: bool) -> str:
+    parameters = [f"{kind} {name}" for kind, name in zip(KINDS, Call._fields, strict=True)]
+    parameters[LAYOUT] = "int[]? layout"
+    for place in range(FIRST_OPTIONAL, len(parameters)):
+        parameters[place] += f"={Call._field_defaults[Call._fields[place]]}"
+    if writes:
+        parameters.insert(FIRST_OPTIONAL, "Tensor(a!) out")
+    return f"({', '.join(parameters)}) -> {'()' if writes else 'Tensor'}"
 
 
-SCHEMA = (
-    "Tensor x, Tensor weight, Tensor? bias, Tensor? residual, int[]? layout, "
-    "ScalarType? out_dtype, str? activation, str? gate, bool static_weight, bool batch_invariant, "
-    "bool pdl, str? tactic"
-)
+def op_arguments(call: Call) -> tuple[Any, ...]:
+    weight, layout = call.weight, None
+    if isinstance(weight, PackedWeight):
+        weight, layout = weight._storage, weight._layout
+    return (call.x, weight, call.bias, call.residual, layout, *call[LAYOUT + 1 :])
+
+
+def call_of(arguments: Sequence[Any], out: Any = None) -> Call:
+    x, weight, bias, residual, layout, *options = arguments
+    if layout is not None:
+        weight = PackedWeight(weight, tuple(layout))
+    return Call(x, weight, bias, residual, out, *options)

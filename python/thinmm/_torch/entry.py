@@ -6,10 +6,12 @@ import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
-import thinmm
 from thinmm import _core
 from thinmm._errors import error
+from thinmm._options import Call, constants_of
 from thinmm._packed import PackedWeight
+from thinmm._torch import library  # noqa: F401  It defines the ops.
+from thinmm._torch.call import FIRST_OPTIONAL, KINDS, op_arguments
 from thinmm._torch.gradients import differentiable, is_forward_mode
 
 _NARROW = (torch.bfloat16, torch.float16)
@@ -20,21 +22,17 @@ _RESULT_DTYPES = {
 }
 
 
-def _autocast(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+def _autocast(x: Tensor, weight: Any) -> tuple[Tensor, Any]:
     """Narrows float32 operands, as autocast does for F.linear."""
     device = x.device.type
     if device not in ("cpu", "cuda") or not torch.is_autocast_enabled(device):
         return x, weight
-    dtype = torch.get_autocast_dtype(device)
+    weight_dtype = weight.dtype if isinstance(weight, Tensor) else None
     if x.dtype == torch.float32:
-        x = x.to(weight.dtype if weight.dtype in _NARROW else dtype)
-    if weight.dtype == torch.float32:
+        x = x.to(weight.dtype if weight_dtype in _NARROW else torch.get_autocast_dtype(device))
+    if weight_dtype == torch.float32:
         weight = weight.to(x.dtype)
     return x, weight
-
-
-def _as_tensor(array: Any) -> Any:
-    return array if array is None or isinstance(array, Tensor) else thinmm.convert(array, "torch")
 
 
 def as_dtype(dtype: Any) -> Any:
@@ -45,51 +43,74 @@ def as_dtype(dtype: Any) -> Any:
     return _RESULT_DTYPES.get(name.rpartition(".")[2], dtype)
 
 
-def _refuse_gradients(*operands: Tensor | None) -> None:
-    for name, operand in zip(("x", "the weight", "bias", "residual", "out"), operands, strict=True):
-        if operand is not None and (
+def _is_usual(kind: str, value: Any) -> bool:
+    """Whether a value surely suits an op's argument of this type."""
+    if value is None:
+        return kind[-1] == "?"
+    if kind == "float[]?":
+        return isinstance(value, (tuple, list)) and all(isinstance(v, float) for v in value)
+    if kind == "ScalarType?":
+        return isinstance(as_dtype(value), torch.dtype)
+    if kind == "float":
+        return isinstance(value, (float, int)) and not isinstance(value, bool)
+    return kind[0] == "T" or isinstance(value, int if kind == "bool" else str)
+
+
+def _as_kind(kind: str, value: Any) -> Any:
+    if kind == "bool":
+        return bool(value)
+    if value is None or kind == "str?":
+        return value
+    if kind == "float[]?":
+        return [float(each) for each in value]
+    if kind == "ScalarType?":
+        return as_dtype(value)
+    if kind == "float":
+        return float(value)
+    return value if isinstance(value, (Tensor, PackedWeight)) else _core.convert(value, "torch")
+
+
+def _refuse_gradients(call: Call) -> None:
+    for name, operand in zip(Call._fields, call, strict=True):
+        if isinstance(operand, Tensor) and (
             (operand.requires_grad and torch.is_grad_enabled())
             or (is_forward_mode() and unpack_dual(operand).tangent is not None)
         ):
-            raise error("OUT_WITH_GRADIENT", argument=name)
+            raise error("OUT_WITH_GRADIENT", argument="the weight" if name == "weight" else name)
 
 
-def _multiply(name: str, *arguments: Any) -> Any:
-    x, weight, bias, out, out_dtype, activation, gate, residual = arguments[:8]
-    static_weight, batch_invariant, pdl, tactic = arguments[8:]
-    out_dtype = as_dtype(out_dtype)
-    layout = weight._layout if isinstance(weight, PackedWeight) else None
-    fits_schema = (
-        all(text is None or isinstance(text, str) for text in (activation, gate, tactic))
-        and (out_dtype is None or isinstance(out_dtype, torch.dtype))
-        and all(isinstance(switch, int) for switch in (static_weight, batch_invariant, pdl))
-        and weight is not None
-        and (layout is None or name == "linear")
-    )
-    if not fits_schema:
-        getattr(_core, f"plan_{name}")(*arguments)  # Raises the error that explains it.
+def _for_op(name: str, given: Call) -> Call:
+    """The call with every argument in the type that the op's schema gives it."""
+    fields = dict(zip(Call._fields, given, strict=True))
+    if given.activation_constants is not None and isinstance(given.activation, str):
+        constants = constants_of(given.activation, given.activation_constants)
+        fields["activation_constants"] = [float(v) if type(v) is int else v for v in constants]
+    pairs = list(zip(KINDS, fields.values(), strict=True))
+    is_packed_matmul = name == "matmul" and isinstance(given.weight, PackedWeight)
+    if is_packed_matmul or not all(_is_usual(kind, value) for kind, value in pairs):
+        getattr(_core, f"plan_{name}")(*given)  # Raises the error that explains it, if any.
+    if given.out is not None and not isinstance(given.out, Tensor):
+        pairs[Call._fields.index("out")] = "Tensor", _core.convert(given.out, "torch", copy=False)
+    x, weight, *rest = [_as_kind(kind, value) for kind, value in pairs]
+    return Call(*_autocast(x, weight), *rest)
 
-    if layout is not None:
-        weight = weight._storage
-    x, weight = _autocast(x, _as_tensor(weight))
-    operands = (x, weight, _as_tensor(bias), _as_tensor(residual))
-    call = (
-        *operands, layout, out_dtype, activation, gate,
-        bool(static_weight), bool(batch_invariant), bool(pdl), tactic,
-    )  # fmt: skip
-    if out is not None:
-        target = out if isinstance(out, Tensor) else thinmm.convert(out, "torch", copy=False)
-        _refuse_gradients(*operands, target)
-        getattr(torch.ops.thinmm, f"{name}_out").default(*call, target)
-        return out
+
+def traced(name: str, given: Call) -> Any:
+    call = _for_op(name, given)
+    arguments = op_arguments(call)
+    if call.out is not None:
+        _refuse_gradients(call)
+        op = getattr(torch.ops.thinmm, f"{name}_out").default
+        op(*arguments[:FIRST_OPTIONAL], call.out, *arguments[FIRST_OPTIONAL:])
+        return given.out
     if torch.is_grad_enabled() or is_forward_mode() or torch.compiler.is_exporting():
-        return differentiable(name, *call)
-    return getattr(torch.ops.thinmm, f"{name}_inference").default(*call)
+        return differentiable(name, *arguments)
+    return getattr(torch.ops.thinmm, f"{name}_inference").default(*arguments)
 
 
 def linear(*arguments: Any) -> Any:
-    return _multiply("linear", *arguments)
+    return traced("linear", Call(*arguments))
 
 
 def matmul(*arguments: Any) -> Any:
-    return _multiply("matmul", *arguments)
+    return traced("matmul", Call(*arguments))

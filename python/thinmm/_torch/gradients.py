@@ -7,68 +7,90 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from thinmm._torch.activations import ACTIVATIONS, TIMES_SLOPE
-from thinmm._torch.call import Call
+from thinmm._options import Call
+from thinmm._packed import PackedWeight
+from thinmm._torch.activations import Normed, curves, join, split
+from thinmm._torch.call import call_of, op_arguments
 
-_OPERANDS = 4  # x, weight, bias and residual lead the arguments.
+_SAVED = tuple(map(Call._fields.index, ("x", "weight", "bias", "norm")))
 
 
 def remember(name: str, ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    call = Call(*inputs)
-    ctx.save_for_backward(call.x, call.weight, call.bias)
-    ctx.save_for_forward(call.x, call.weight, call.bias)
+    tensors = [inputs[place] for place in _SAVED]
+    ctx.save_for_backward(*tensors)
+    ctx.save_for_forward(*tensors)
     ctx.operation, ctx.result_dtype = name, output.dtype
-    ctx.options = inputs[_OPERANDS:]
+    ctx.options = [None if isinstance(each, Tensor) else each for each in inputs]
 
 
 def _recall(ctx: Any) -> Call:
-    x, weight, bias = ctx.saved_tensors
-    return Call(x, weight, bias, None, *ctx.options)
+    arguments = list(ctx.options)
+    for place, tensor in zip(_SAVED, ctx.saved_tensors, strict=True):
+        arguments[place] = tensor
+    return call_of(arguments)
 
 
-def _right_factor(name: str, call: Call) -> Tensor:
+def _right_factor(name: str, weight: Any, dtype: torch.dtype) -> Tensor:
     """The weight's values as [..., k, n]."""
-    weight = call.weight
-    if call.layout is not None:
-        weight = torch.ops.thinmm.unpack_weight(weight, call.layout, None, call.x.dtype)
-    return weight.mT if name == "linear" else weight
+    if isinstance(weight, PackedWeight):
+        weight = torch.ops.thinmm.unpack_weight(weight._storage, weight._layout, None, dtype)
+    return cast(Tensor, weight.mT if name == "linear" else weight)
+
+
+def _left_factor(call: Call) -> tuple[Tensor, Normed | None]:
+    if call.norm is None:
+        return call.x, None
+    normed = Normed.of(call.x, call.norm, call.norm_eps, call.norm_offset)
+    return normed.value(call.x.dtype), normed
 
 
 def _sums(name: str, call: Call) -> Tensor:
-    bare = call._replace(out_dtype=torch.float32, activation=None, gate=None, tactic=None)
-    return differentiable(name, *bare)
+    bare = call._replace(
+        out_dtype=torch.float32, activation=None, activation_constants=None, gate=None, tactic=None
+    )
+    return differentiable(name, *op_arguments(bare))
 
 
 def _through_epilogue(name: str, call: Call, gradient: Tensor) -> Tensor:
+    curve, partner_curve = curves(call.activation, call.activation_constants)
     if call.gate:
-        gate, up = _sums(name, call).tensor_split(2, -1)
-        of_gate = TIMES_SLOPE[call.activation](gradient * up, gate)
-        return torch.cat([of_gate, gradient * ACTIVATIONS[call.activation](gate)], -1)
+        value, partner = split(_sums(name, call), call.gate)
+        of_value = curve.times_slope(gradient * partner_curve.value(partner), value)
+        of_partner = partner_curve.times_slope(gradient * curve.value(value), partner)
+        return join(of_value, of_partner, call.gate)
     if call.activation:
-        return TIMES_SLOPE[call.activation](gradient.float(), _sums(name, call))
+        return curve.times_slope(gradient.float(), _sums(name, call))
     return gradient
+
+
+def _of_weight(name: str, call: Call, of_sums: Tensor, x: Tensor) -> Tensor:
+    if name == "linear":
+        return _as_rows(of_sums).mT @ _as_rows(x)
+    return _as_rows(x).mT @ _as_rows(of_sums) if call.weight.dim() == 2 else x.mT @ of_sums
 
 
 def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     """Autograd itself sums over broadcast dimensions and casts to each operand's dtype."""
     name, call = ctx.operation, _recall(ctx)
-    needs_x, needs_weight, needs_bias, needs_residual = ctx.needs_input_grad[:_OPERANDS]
+    # The dispatcher leaves out the last arguments where they have their defaults.
+    needed = {
+        field for field, is_so in zip(Call._fields, ctx.needs_input_grad, strict=False) if is_so
+    }
+    x, normed = _left_factor(call)
     of_sums = _through_epilogue(name, call, gradient)
-    narrow = of_sums.to(call.x.dtype)
-    of_weight = None
-    if needs_weight and name == "linear":
-        of_weight = _as_rows(narrow).mT @ _as_rows(call.x)
-    elif needs_weight and call.weight.dim() == 2:
-        of_weight = _as_rows(call.x).mT @ _as_rows(narrow)
-    elif needs_weight:
-        of_weight = call.x.mT @ narrow
-    return (
-        narrow @ _right_factor(name, call).mT if needs_x else None,
-        of_weight,
-        _as_rows(of_sums).sum(0, dtype=torch.float32) if needs_bias else None,
-        gradient if needs_residual else None,
-        *[None] * (len(call) - _OPERANDS),
-    )
+    narrow = of_sums.to(x.dtype)
+    found = {"residual": gradient}
+    if "weight" in needed:
+        found["weight"] = _of_weight(name, call, narrow, x)
+    if "bias" in needed:
+        found["bias"] = _as_rows(of_sums).sum(0, dtype=torch.float32)
+    if needed & {"x", "norm"}:
+        found["x"] = narrow @ _right_factor(name, call.weight, x.dtype).mT
+        if normed:
+            found["norm"] = _as_rows(found["x"] * normed.unit).sum(0)
+            found["x"] = normed.times_slope(found["x"] * normed.gain)
+    gradients = [found[field] if field in needed else None for field in Call._fields]
+    return tuple(gradients[: len(ctx.needs_input_grad)])
 
 
 def _as_rows(tensor: Tensor) -> Tensor:
@@ -96,22 +118,26 @@ class _Multiplication(torch.autograd.Function):
     @staticmethod
     def jvp(ctx: Any, *changes: Any) -> Tensor:
         name, call = ctx.operation, _recall(ctx)
-        of_x, of_weight, of_bias, of_residual = changes[:_OPERANDS]
-        change: Tensor = of_x.float() @ _right_factor(name, call).float()
-        if call.layout is None:
-            moved = _right_factor(name, call._replace(weight=of_weight))
-            change = change + call.x.float() @ moved.float()
-        if of_bias is not None:
-            change = change + of_bias
+        of = Call(*changes[:-1])
+        x, normed = _left_factor(call)
+        of_x = of.x.float()
+        if normed:
+            of_x = normed.times_slope(of_x) * normed.gain + normed.unit * of.norm
+        change: Tensor = of_x @ _right_factor(name, call.weight, x.dtype).float()
+        if not isinstance(call.weight, PackedWeight):
+            change = change + x.float() @ _right_factor(name, of.weight, x.dtype).float()
+        if of.bias is not None:
+            change = change + of.bias
+        curve, partner_curve = curves(call.activation, call.activation_constants)
         if call.gate:
-            gate, up = _sums(name, call).tensor_split(2, -1)
-            of_gate, of_up = change.tensor_split(2, -1)
-            change = TIMES_SLOPE[call.activation](of_gate, gate) * up
-            change = change + ACTIVATIONS[call.activation](gate) * of_up
+            value, partner = split(_sums(name, call), call.gate)
+            of_value, of_partner = split(change, call.gate)
+            change = curve.times_slope(of_value, value) * partner_curve.value(partner)
+            change = change + curve.value(value) * partner_curve.times_slope(of_partner, partner)
         elif call.activation:
-            change = TIMES_SLOPE[call.activation](change, _sums(name, call))
-        if of_residual is not None:
-            change = change + of_residual
+            change = curve.times_slope(change, _sums(name, call))
+        if of.residual is not None:
+            change = change + of.residual
         return change.to(ctx.result_dtype)
 
 

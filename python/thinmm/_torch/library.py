@@ -5,17 +5,18 @@ differentiable, `NAME_out` writes to a given tensor, and `NAME_inference` is `NA
 autograd layer, which doubles the cost of dispatch.
 """
 
-import functools
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from thinmm import _core
+from thinmm._formats import FORMATS
 from thinmm._packed import PackedWeight
 from thinmm._torch import gradients
-from thinmm._torch.call import SCHEMA, Call
+from thinmm._torch.call import FIRST_OPTIONAL, call_of, schema
 
 _library = torch.library.Library("thinmm", "FRAGMENT")
 
@@ -31,44 +32,26 @@ def _belongs_to_a_module(weight: Tensor) -> bool:
     )
 
 
-def _implementation(name: str) -> Callable[..., Any]:
-    routed = f"{name}_routed"
-
-    def run(
-        x: Tensor,
-        weight: Any,
-        bias: Tensor | None,
-        residual: Tensor | None,
-        layout: list[int] | None,
-        out_dtype: torch.dtype | None,
-        activation: str | None,
-        gate: str | None,
-        static_weight: bool,
-        batch_invariant: bool,
-        pdl: bool,
-        tactic: str | None,
-        out: Tensor | None = None,
-    ) -> Any:
-        if layout is not None:
-            weight = PackedWeight(weight, tuple(layout))
-        elif static_weight:
-            static_weight = _belongs_to_a_module(weight)
-        result = getattr(_core, routed)(
-            x, weight, bias, out, out_dtype, activation, gate, residual,
-            static_weight, batch_invariant, pdl, tactic,
-        )  # fmt: skip
-        return result if out is None else None
-
-    return run
+def _run(name: str, *arguments: Any, out: Tensor | None = None) -> Any:
+    call, weight = call_of(arguments, out), arguments[1]
+    if call.weight is not weight:
+        if weight.is_cuda and torch.cuda.is_current_stream_capturing():
+            weight._thinmm_captured = True  # A graph now holds its address, so it must stay packed.
+    elif call.static_weight and not _belongs_to_a_module(weight):
+        call = call._replace(static_weight=False)
+    return getattr(_core, f"{name}_routed")(*call)
 
 
-def _fake(name: str, *arguments: Any) -> Tensor:
+def _run_into(name: str, *arguments: Any) -> None:
+    out, *later = arguments[FIRST_OPTIONAL:]
+    _run(name, *arguments[:FIRST_OPTIONAL], *later, out=out)
+
+
+def _fake(name: str, *arguments: Any) -> Any:
     """Describes the result of a valid call. The others are refused, in C, when they run."""
-    call = Call(*arguments)
+    call = call_of(arguments)
     rows = tuple(call.x.shape[:-1])
-    if call.layout is not None:
-        n = PackedWeight(call.weight, tuple(call.layout)).shape[0]
-    elif min(call.x.dim(), call.weight.dim()) < 1:
+    if min(call.x.dim(), len(call.weight.shape)) < 1:
         n = 0
     elif name == "linear":
         n = call.weight.shape[0]
@@ -78,21 +61,20 @@ def _fake(name: str, *arguments: Any) -> Tensor:
     return call.x.new_empty((*rows, n // 2 if call.gate else n), dtype=call.out_dtype)
 
 
-def _define(name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> None:
-    _library.define(name + schema, tags=[torch.Tag.pt2_compliant_tag])
+def _define(name: str, signature: str, run: Callable[..., Any], fake: Callable[..., Any]) -> None:
+    _library.define(name + signature, tags=[torch.Tag.pt2_compliant_tag])
     _library.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"thinmm::{name}", fake, lib=_library)
 
 
 for _name in ("linear", "matmul"):
-    _run = _implementation(_name)
-    _define(f"{_name}_out", f"({SCHEMA}, Tensor(a!) out) -> ()", _run, lambda *_: None)
+    _define(f"{_name}_out", schema(writes=True), partial(_run_into, _name), lambda *_: None)
     for _form in (_name, f"{_name}_inference"):
-        _define(_form, f"({SCHEMA}) -> Tensor", _run, functools.partial(_fake, _name))
+        _define(_form, schema(writes=False), partial(_run, _name), partial(_fake, _name))
     torch.library.register_autograd(
         f"thinmm::{_name}",
         gradients.backward,
-        setup_context=functools.partial(gradients.remember, _name),
+        setup_context=partial(gradients.remember, _name),
         lib=_library,
     )
 
@@ -107,8 +89,11 @@ def _fake_unpack(
     storage: Tensor, layout: list[int], rows: Tensor | None, dtype: torch.dtype | None
 ) -> Tensor:
     weight = PackedWeight(storage, tuple(layout))
-    n, k = weight.shape
-    return storage.new_empty((n if rows is None else rows.numel(), k), dtype=dtype or weight.dtype)
+    *experts, n, k = weight.shape
+    if dtype in (None, weight.dtype) and FORMATS[weight.format].code_bits == 4:
+        k = (k + 1) // 2
+    shape = (*experts, n if rows is None else rows.numel(), k)
+    return storage.new_empty(shape, dtype=dtype or weight.dtype)
 
 
 _define(

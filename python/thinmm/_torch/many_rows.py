@@ -1,25 +1,23 @@
 """Prefill-sized calls, which PyTorch's own GEMM does faster than kernels built for few rows.
 
-The extension has validated them, and has kept those that are batch-invariant or force a tactic.
-The result is still rounded once: whatever the GEMM cannot fuse is applied to its fp32 sums.
+The extension has validated them, and src/gemm/many_rows.c has chosen them. The result is still
+rounded once: whatever the GEMM cannot fuse is applied to its fp32 sums. A weight with groups is
+rounded to x's dtype first, since scales that vary along a row cannot be applied to the sums.
 """
 
 import functools
-import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from thinmm import _core
-from thinmm._packed import PackedWeight, unpack
-from thinmm._torch.activations import ACTIVATIONS
+from thinmm._formats import FORMATS
+from thinmm._options import Call
+from thinmm._packed import PackedWeight
+from thinmm._torch.activations import Normed, curves, split
 from thinmm._torch.entry import as_dtype
 
-# Up to this many rows, reading a packed weight in place beats unpacking it first.
-MOST_PACKED_ROWS = 768
-
-_SCALE_PER_BLOCK = 3  # Of tmm_scaling.
 _HAS_FP32_SUMS = hasattr(torch.ops.aten.mm, "dtype")
 
 
@@ -67,60 +65,58 @@ def _gemm(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor) -> None:
         (torch.mm if b.dim() == 2 else torch.bmm)(a, b, out_dtype=out.dtype, out=out)
 
 
-def _finish(
-    sums: Tensor,
-    scale: Tensor | None,
-    bias: Tensor | None,
-    activation: str | None,
-    gate: str | None,
-    residual: Tensor | None,
-    out: Tensor,
-) -> None:
+def _finish(sums: Tensor, scale: Tensor | None, call: Call, out: Tensor) -> None:
     if scale is not None:
         sums.mul_(scale)
-    if bias is not None:
-        sums.add_(bias)
-    value, up = sums.tensor_split(2, -1) if gate else (sums, None)
-    value = ACTIVATIONS[activation](value)
+    if call.bias is not None:
+        sums.add_(call.bias)
+    curve, partner_curve = curves(call.activation, call.activation_constants)
+    value, partner = split(sums, call.gate) if call.gate else (sums, None)
+    value = curve.value(value)
+    if partner is not None:
+        partner = partner_curve.value(partner)
     # The last step writes to out itself, which saves a pass over the sums.
-    if residual is not None:
-        torch.add(value if up is None else value.mul_(up), residual, out=out)
-    elif up is not None:
-        torch.mul(value, up, out=out)
+    if call.residual is not None:
+        torch.add(value if partner is None else value.mul_(partner), call.residual, out=out)
+    elif partner is not None:
+        torch.mul(value, partner, out=out)
     elif value is not out:
         out.copy_(value)
 
 
-def _is_worth_unpacking(weight: PackedWeight, rows: int) -> bool:
-    # Scales that vary along k cannot be applied to the sums, and would round the weight.
-    return rows > MOST_PACKED_ROWS and weight._layout[2] != _SCALE_PER_BLOCK
+def _scales_its_sums(weight: object) -> bool:
+    format = FORMATS[weight.format] if isinstance(weight, PackedWeight) else None
+    return format is not None and format.is_lossy and not format.has_groups
 
 
-def _unpacked(weight: PackedWeight, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
-    """The exact values as `dtype`, and what multiplies each column of the product."""
-    if weight.format == "fp8":
-        return unpack(weight).to(dtype), weight.scale.flatten()
-    return unpack(weight), None
+def _unpacked(weight: Any, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+    """The values as `dtype`, and what multiplies each column of the product."""
+    if not isinstance(weight, PackedWeight):
+        return weight, None
+    weight = PackedWeight(weight._storage, weight._layout)  # Whoever packed it, to get tensors.
+    if _scales_its_sums(weight):
+        return _core.unpack(weight, None, None).to(dtype), weight.scale.flatten()
+    return _core.unpack(weight, None, dtype), None
 
 
-def _multiply(name: str, *arguments: Any) -> Any:
-    x, weight, bias, out, out_dtype, activation, gate, residual = arguments[:8]
-    dtype = (as_dtype(out_dtype) or x.dtype) if out is None else out.dtype
-    is_packed = isinstance(weight, PackedWeight)
+def many_rows(name: str, call: Call) -> Any:
+    x, bias, out, gate = call.x, call.bias, call.out, call.gate
+    dtype = (as_dtype(call.out_dtype) or x.dtype) if out is None else out.dtype
     needs_fp32_sums = bool(
-        activation
+        call.activation
         or gate
         or dtype != x.dtype
-        or residual is not None
-        or (bias is not None and not _fuses(bias, x, weight, out))
-        or (is_packed and weight.format == "fp8")
+        or call.residual is not None
+        or (bias is not None and not _fuses(bias, x, call.weight, out))
+        or _scales_its_sums(call.weight)
     )
-    rows = x.shape[:-1]
-    stays_packed = is_packed and not _is_worth_unpacking(weight, math.prod(rows))
-    if stays_packed or 0 in weight.shape or not _torch_is_faster(x, needs_fp32_sums):
-        return getattr(_core, name)(*arguments)
+    if 0 in call.weight.shape or not _torch_is_faster(x, needs_fp32_sums):
+        return NotImplemented
 
-    weight, scale = _unpacked(weight, x.dtype) if is_packed else (weight, None)
+    if call.norm is not None:
+        x = Normed.of(x, call.norm, call.norm_eps, call.norm_offset).value(x.dtype)
+    weight, scale = _unpacked(call.weight, x.dtype)
+    rows = x.shape[:-1]
     if name == "linear":
         weight = weight.t()
     elif weight.dim() > 2:
@@ -129,10 +125,10 @@ def _multiply(name: str, *arguments: Any) -> Any:
     if out is None:
         out = x.new_empty((*rows, n // 2 if gate else n), dtype=dtype)
     if needs_fp32_sums:
-        fits = dtype == torch.float32 and not gate and residual is None and out.is_contiguous()
+        fits = dtype == torch.float32 and not gate and call.residual is None and out.is_contiguous()
         sums = out if fits else x.new_empty((*rows, n), dtype=torch.float32)
         _gemm(x, weight, None, sums)
-        _finish(sums, scale, bias, activation, gate, residual, out)
+        _finish(sums, scale, call, out)
     elif out.is_contiguous():
         _gemm(x, weight, bias, out)
     else:
@@ -140,7 +136,3 @@ def _multiply(name: str, *arguments: Any) -> Any:
         _gemm(x, weight, bias, dense)
         out.copy_(dense)
     return out
-
-
-linear_many_rows = functools.partial(_multiply, "linear")
-matmul_many_rows = functools.partial(_multiply, "matmul")

@@ -12,8 +12,3 @@ increment_version = torch.autograd.graph.increment_version
 dispatch_mode_count = torch._C._len_torch_dispatch_stack
 is_tracing = torch._C._is_tracing
 is_transforming = torch._C._are_functorch_transforms_active
-
-
-def takes_refused(x: torch.Tensor, weight: object) -> bool:
-    dtypes = x.dtype, weight.dtype if isinstance(weight, Tensor) else None
-    return x.is_meta or (torch._C._is_any_autocast_enabled() and torch.float32 in dtypes)
