@@ -2,7 +2,8 @@
  * m. */
 #include <stdlib.h>
 
-#include "cpu/formats/packed.h"
+#include "cpu/formats/format.h"
+#include "cpu/formats/pack.h"
 #include "cpu/machine.h"
 #include "cpu/reference.h"
 #include "cpu/threads/threads.h"
@@ -24,16 +25,21 @@ static const tactic_row tactics[] = {
     {"avx2_rows", &tmm_avx2_kernels, TMM_LEVEL_AVX2, TMM_WALK_ROWS, TMM_DTYPE_NONE},
     {"avx2_outer", &tmm_avx2_kernels, TMM_LEVEL_AVX2, TMM_WALK_OUTER, TMM_DTYPE_NONE},
     {"avx2_columns", &tmm_avx2_kernels, TMM_LEVEL_AVX2, TMM_WALK_COLUMNS, TMM_DTYPE_NONE},
+    {"avx2_bands", &tmm_avx2_kernels, TMM_LEVEL_AVX2, TMM_WALK_BANDS, TMM_DTYPE_NONE},
     {"avx512_rows", &tmm_avx512_kernels, TMM_LEVEL_AVX512, TMM_WALK_ROWS, TMM_DTYPE_NONE},
     {"avx512_columns", &tmm_avx512_kernels, TMM_LEVEL_AVX512, TMM_WALK_COLUMNS, TMM_DTYPE_NONE},
+    {"avx512_bands", &tmm_avx512_kernels, TMM_LEVEL_AVX512, TMM_WALK_BANDS, TMM_DTYPE_NONE},
     {"avx512_bf16_rows", &tmm_avx512_bf16_kernels, TMM_LEVEL_AVX512_BF16, TMM_WALK_ROWS, TMM_BF16},
     {"avx512_bf16_outer", &tmm_avx512_bf16_kernels, TMM_LEVEL_AVX512_BF16, TMM_WALK_OUTER,
      TMM_BF16},
     {"avx512_bf16_columns", &tmm_avx512_bf16_kernels, TMM_LEVEL_AVX512_BF16, TMM_WALK_COLUMNS,
      TMM_BF16},
+    {"avx512_bf16_bands", &tmm_avx512_bf16_kernels, TMM_LEVEL_AVX512_BF16, TMM_WALK_BANDS,
+     TMM_BF16},
 #elif defined(__aarch64__)
     {"neon_rows", &tmm_neon_kernels, TMM_LEVEL_NEON, TMM_WALK_ROWS, TMM_DTYPE_NONE},
     {"neon_columns", &tmm_neon_kernels, TMM_LEVEL_NEON, TMM_WALK_COLUMNS, TMM_DTYPE_NONE},
+    {"neon_bands", &tmm_neon_kernels, TMM_LEVEL_NEON, TMM_WALK_BANDS, TMM_DTYPE_NONE},
 #endif
 };
 
@@ -50,11 +56,18 @@ static tmm_status describe(tmm_device_info *info, int32_t index, tmm_error *err)
 
 static const char *tactic_name(int32_t tactic) { return tactics[tactic].name; }
 
+static bool reads_weight(const tactic_row *row, const tmm_problem *problem) {
+    if (!row->kernels) return true;
+    if (row->walk == TMM_WALK_COLUMNS) return problem->packed.format == TMM_FORMAT_PLAIN;
+    return (row->walk == TMM_WALK_BANDS) ==
+           (cpu_format_of(&problem->packed)->encoding == TMM_AS_BANDS);
+}
+
 static bool tactic_fits(int32_t tactic, const tmm_problem *problem, const tmm_device_info *info) {
     const tactic_row *const row = &tactics[tactic];
     return (int32_t)row->level <= info->capability &&
            (row->only_dtype == TMM_DTYPE_NONE || row->only_dtype == problem->x.dtype) &&
-           (row->walk != TMM_WALK_COLUMNS || problem->packed.format == TMM_FORMAT_PLAIN);
+           reads_weight(row, problem);
 }
 
 static bool is_transposed(const tmm_problem *problem) {
@@ -74,7 +87,7 @@ static bool outer_is_faster(const tmm_problem *problem, const tmm_kernels *kerne
 }
 
 static bool suits(const tactic_row *row, const tmm_problem *problem) {
-    if (row->walk == TMM_WALK_ROWS) return true;
+    if (row->walk == TMM_WALK_ROWS || row->walk == TMM_WALK_BANDS) return true;
     if (is_transposed(problem)) return row->walk == TMM_WALK_COLUMNS;
     return row->walk == TMM_WALK_OUTER && !(problem->flags & TMM_BATCH_INVARIANT) &&
            outer_is_faster(problem, row->kernels);
@@ -110,7 +123,7 @@ static tmm_status multiply(int32_t tactic, const tmm_problem *problem, const tmm
         return TMM_OK;
     }
     if (problem->n == 1 && problem->packed.format == TMM_FORMAT_PLAIN &&
-        row->walk == TMM_WALK_ROWS) {
+        row->walk == TMM_WALK_ROWS && !problem->norm.weight.dtype) {
         const tmm_problem swapped = with_operands_swapped(problem);
         return tmm_multiply_panels(&swapped, row->kernels, row->walk, info->cores, err);
     }

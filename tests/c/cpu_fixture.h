@@ -30,6 +30,8 @@ static inline float weight_like(void) {
 
 typedef enum arrangement { DENSE, PADDED, TRANSPOSED, SPREAD, REVERSED, ARRANGEMENTS } arrangement;
 
+static inline arrangement any_arrangement(void) { return (arrangement)random_below(ARRANGEMENTS); }
+
 typedef struct matrix {
     tmm_operand view;
     int64_t batch, rows, columns;
@@ -71,13 +73,14 @@ static inline void *element(const matrix *of, int64_t index) {
 }
 
 static inline float value_at(const matrix *of, int64_t index) {
-    if (of->view.dtype == TMM_F8_E4M3FN) return widen_e4m3(*(uint8_t *)element(of, index));
     return load_float(&of->view, nth(of, index));
 }
 
 static inline void set_value(const matrix *of, int64_t index, float value) {
     if (of->view.dtype == TMM_F8_E4M3FN) {
         *(uint8_t *)element(of, index) = narrow_e4m3(value);
+    } else if (of->view.dtype == TMM_F8_E8M0FNU) {
+        *(uint8_t *)element(of, index) = (uint8_t)(bits_of_float(value) >> 23);
     } else {
         store_float(&of->view, nth(of, index), value);
     }
@@ -97,7 +100,18 @@ static inline bool same_bits(const matrix *a, const matrix *b) {
 
 static inline void release(const matrix *old) { free(old->storage); }
 
-/* `scale` is NULL unless the weight is e4m3. The caller frees the result's data. */
+/* The caller frees the result's data. */
+static inline tmm_weight packed_from(tmm_weight packed, const tmm_pack_source *source) {
+    CHECK(tmm_cpu_backend()->pack_plan(&packed, source, NULL) == TMM_OK);
+    CHECK(packed.nbytes >= tmm_cpu_backend()->packed_min_bytes(&packed));
+    packed.data = malloc((size_t)max64(packed.nbytes, 1));
+    CHECK(packed.data);
+    memset(packed.data, POISON, (size_t)packed.nbytes);
+    CHECK(tmm_cpu_backend()->pack(&packed, source, NULL) == TMM_OK);
+    return packed;
+}
+
+/* `scale` is NULL unless the weight is e4m3. */
 static inline tmm_weight new_packed(tmm_format format, const matrix *weight, const matrix *scale,
                                     tmm_scaling scaling) {
     tmm_weight packed = {.n = weight->rows,
@@ -108,13 +122,7 @@ static inline tmm_weight new_packed(tmm_format format, const matrix *weight, con
                          .dtype = format == TMM_FORMAT_FP8 ? TMM_F8_E4M3FN : weight->view.dtype};
     tmm_pack_source source = {.weight = weight->view};
     if (scale) source.scale = scale->view;
-    CHECK(tmm_cpu_backend()->pack_plan(&packed, &source, NULL) == TMM_OK);
-    CHECK(packed.nbytes >= tmm_cpu_backend()->packed_min_bytes(&packed));
-    packed.data = malloc((size_t)max64(packed.nbytes, 1));
-    CHECK(packed.data);
-    memset(packed.data, POISON, (size_t)packed.nbytes);
-    CHECK(tmm_cpu_backend()->pack(&packed, &source, NULL) == TMM_OK);
-    return packed;
+    return packed_from(packed, &source);
 }
 
 static inline tmm_device_info cpu_info(void) {
@@ -142,6 +150,8 @@ static inline tmm_problem with_packed(tmm_problem problem, const tmm_weight *pac
     problem.packed = *packed;
     return problem;
 }
+
+#define EACH_TACTIC for (int32_t tactic = 0; tactic < tmm_cpu_backend()->tactic_count; tactic++)
 
 /* Returns false, with nothing run, if the tactic does not fit. */
 static inline bool run_tactic(int32_t tactic, const tmm_problem *problem, int32_t threads) {

@@ -1,10 +1,7 @@
 /* Every CPU tactic that this machine can run. */
 #include "backend/activation.h"
-#include "cpu_fixture.h"
+#include "cpu_grouped_weight.h"
 
-#define EACH_TACTIC for (int32_t tactic = 0; tactic < tmm_cpu_backend()->tactic_count; tactic++)
-
-static arrangement any_arrangement(void) { return (arrangement)random_below(ARRANGEMENTS); }
 static tmm_dtype any_input_dtype(void) { return (tmm_dtype)PICK(TMM_BF16, TMM_F16); }
 static float power_of_two(void) { return 0.25F * (float)PICK(1, 2, 4, -8); }
 
@@ -14,8 +11,22 @@ typedef struct test_weight {
     tmm_weight packed;
 } test_weight;
 
+/* Its values are fp32. */
+static test_weight new_weight_with_groups(tmm_format format, int64_t n, int64_t k) {
+    grouped_weight grouped = new_grouped_weight(any_form(format, n, k));
+    pack_grouped_weight(&grouped);
+    const test_weight made = {.values = new_matrix(TMM_F32, 1, n, k, DENSE),
+                              .packed = grouped.packed};
+    for (int64_t i = 0; i < n * k; i++)
+        set_value(&made.values, i, grouped_value(&grouped, i / k, i % k));
+    grouped.packed.data = NULL;
+    release_grouped_weight(&grouped);
+    return made;
+}
+
 static test_weight new_weight(tmm_format format, tmm_dtype dtype, int64_t batch, int64_t n,
                               int64_t k, float (*draw)(void)) {
+    if (format >= TMM_FORMAT_INT4) return new_weight_with_groups(format, n, k);
     const bool is_fp8 = format == TMM_FORMAT_FP8;
     const tmm_scaling scaling = is_fp8 ? (tmm_scaling)(1 + random_below(3)) : TMM_SCALE_NONE;
     const bool blocks = scaling == TMM_SCALE_PER_BLOCK;
@@ -40,8 +51,10 @@ static void read_weight_row(float *values, const test_weight *weight, int64_t ba
         int64_t scale = weight->packed.scaling == TMM_SCALE_PER_CHANNEL ? row : 0;
         if (weight->packed.scaling == TMM_SCALE_PER_BLOCK)
             scale = row / 128 * weight->scale.columns + j / 128;
-        values[j] = value_at(&weight->values, first + j) *
-                    (weight->packed.scaling ? value_at(&weight->scale, scale) : 1.0F);
+        values[j] =
+            value_at(&weight->values, first + j) * (weight->scale.storage && weight->packed.scaling
+                                                        ? value_at(&weight->scale, scale)
+                                                        : 1.0F);
     }
 }
 
@@ -77,11 +90,13 @@ static matrix exact_product(const matrix *x, const test_weight *weight, const ma
 
 static void check_exact_case(int64_t batch, int64_t m, int64_t width, int64_t k) {
     const tmm_dtype dtype = any_input_dtype();
-    const bool has_gate = random_below(3) == 0;
-    const int64_t n = has_gate ? 2 * width : width;
+    const tmm_gate gate =
+        (tmm_gate)PICK(TMM_GATE_NONE, TMM_GATE_NONE, TMM_GATE_HALVES, TMM_GATE_INTERLEAVED);
+    const int64_t n = gate ? 2 * width : width;
     const matrix x = filled(new_matrix(dtype, batch, m, k, any_arrangement()), small_integer);
     const test_weight weight =
-        new_weight((tmm_format)PICK(0, 0, 1, 2, 3, 3), dtype, batch, n, k, small_integer);
+        new_weight((tmm_format)PICK(0, 0, 0, 1, 2, 3, 3, 4, 4, 4, 5, 5, 6, 7), dtype, batch, n, k,
+                   small_integer);
     const matrix bias = filled(
         new_matrix((tmm_dtype)PICK(dtype, TMM_F32), 1, 1, n, any_arrangement()), small_integer);
     const matrix out =
@@ -94,7 +109,7 @@ static void check_exact_case(int64_t batch, int64_t m, int64_t width, int64_t k)
     const matrix *const residual = residuals[random_below(3)];
 
     tmm_problem problem = problem_with(&out, &x, &weight);
-    problem.gate = has_gate ? TMM_GATE_HALVES : TMM_GATE_NONE;
+    problem.gate = gate;
     problem.activation = (tmm_activation)PICK(TMM_ACTIVATION_NONE, TMM_RELU);
     if (random_below(2)) problem.bias = bias.view;
     if (residual) problem.residual = residual->view;
@@ -107,9 +122,9 @@ static void check_exact_case(int64_t batch, int64_t m, int64_t width, int64_t k)
     memcpy(before, out.storage, bytes);
     const matrix product = exact_product(&x, &weight, problem.bias.dtype ? &bias : NULL);
     for (int64_t i = 0; i < element_count(&out); i++) {
-        const int64_t place = i / width * n + i % width;
+        const int64_t place = i / width * n + i % width * (gate == TMM_GATE_INTERLEAVED ? 2 : 1);
         float value = tmm_activate(problem.activation, value_at(&product, place));
-        if (has_gate) value *= value_at(&product, place + width);
+        if (gate) value *= value_at(&product, place + (gate == TMM_GATE_HALVES ? width : 1));
         set_value(&out, i, (residual ? value + value_at(residual, i) : value) + 0.0F);
     }
     memcpy(expected, out.storage, bytes);
@@ -126,7 +141,7 @@ static void check_exact_case(int64_t batch, int64_t m, int64_t width, int64_t k)
 }
 
 static void test_small_integers_are_exact_at_every_edge(void) {
-    for (int round = 0; round < 400;) {
+    for (int round = 0; round < 700;) {
         const int64_t batch = PICK(1, 1, 1, 2, 13);
         const int64_t m = PICK(1, 2, 3, 4, 5, 7, 9, 13, 16, 17, 35, 128, 131);
         const int64_t n = PICK(1, 5, 6, 7, 24, 47, 96, 97, 193, 400, 6200);
@@ -140,11 +155,12 @@ static void test_small_integers_are_exact_at_every_edge(void) {
 
 static void test_a_row_has_the_same_bits_in_any_batch_on_any_threads(void) {
     enum { M = 133, N = 50, K = 2150 };
-    for (int round = 0; round < 9; round++) {
-        const tmm_dtype dtype = round < 4 || round == 8 ? TMM_BF16 : TMM_F16;
+    for (int round = 0; round < 21; round++) {
+        const tmm_dtype dtype = round < 4 || (round >= 8 && round % 3) ? TMM_BF16 : TMM_F16;
+        const tmm_format format = (tmm_format)(round % 4 + (round > 8 ? TMM_FORMAT_INT4 : 0));
         const matrix x = filled(new_matrix(dtype, 1, M, K, DENSE), weight_like);
         const int64_t n = round == TMM_FORMAT_LOSSLESS ? 6 * N : round == 8 ? 1 : N;
-        const test_weight weight = new_weight((tmm_format)(round % 4), dtype, 1, n, K, weight_like);
+        const test_weight weight = new_weight(format, dtype, 1, n, K, weight_like);
         const matrix all = new_matrix(TMM_F32, 1, M, n, DENSE);
         const matrix some = new_matrix(TMM_F32, 1, M, n, DENSE);
         EACH_TACTIC {
@@ -217,6 +233,89 @@ static void test_every_fp8_code_is_decoded(tmm_dtype dtype) {
     free(packed.data), release(&weight), release(&scale), release(&x), release(&out);
 }
 
+/* Row i holds every code, with the scale `bits[i]`. x picks one column at a time. */
+static void check_every_code(tmm_weight form, const uint32_t *bits) {
+    const int64_t k = form.k;
+    grouped_weight weight = new_grouped_weight(form);
+    for (int64_t i = 0; i < element_count(&weight.codes); i++) {
+        *(uint8_t *)element(&weight.codes, i) =
+            (uint8_t)(has_nibbles(&form) ? 0x10 + 0x22 * (i % 8) : i);
+    }
+    for (int64_t i = 0; i < form.n; i++) {
+        memcpy(element(&weight.scale, i), &bits[i], tmm_dtype_size(form.scale_dtype));
+    }
+    pack_grouped_weight(&weight);
+    const matrix x = new_matrix(any_input_dtype(), 1, k, k, DENSE);
+    for (int64_t i = 0; i < k * k; i++) set_value(&x, i, i / k == i % k ? 1.0F : 0.0F);
+    const matrix out = new_matrix(TMM_F32, 1, k, form.n, DENSE);
+    const tmm_problem problem = with_packed(problem_of(&out, &x, &weight.codes), &weight.packed);
+    EACH_TACTIC {
+        /* The reference works out each value first, and 0 times an overflowed one is NaN. */
+        if (tactic == 0 || !run_tactic(tactic, &problem, 1)) continue;
+        for (int64_t i = 0; i < k * form.n; i++) {
+            const float expected = grouped_value(&weight, i % form.n, i / form.n);
+            CHECK(isnan(expected) ? isnan(value_at(&out, i)) : value_at(&out, i) == expected);
+        }
+    }
+    release_grouped_weight(&weight), release(&x), release(&out);
+}
+
+static void test_every_code_meets_every_kind_of_scale(void) {
+    uint32_t bytes[256];
+    for (uint32_t i = 0; i < 256; i++) bytes[i] = i;
+    check_every_code(any_form(TMM_FORMAT_MXFP4, 256, 16), bytes);
+    check_every_code(any_form(TMM_FORMAT_NVFP4, 256, 16), bytes);
+
+    /* Zero, subnormal, with every bit of the mantissa, negative, largest, and NaN. */
+    static const uint32_t scales[][6] = {{0, 1, 0x3F7F, 0xBC81, 0x7F7F, 0x7FC0},
+                                         {0, 1, 0x3BFF, 0xA001, 0x7BFF, 0x7E00},
+                                         {0, 1, 0x3F7FFFFF, 0xBC800001, 0x7F7FFFFF, 0x7FC00000}};
+    for (int round = 0; round < 27; round++) {
+        tmm_weight form =
+            any_form(round < 9 ? TMM_FORMAT_INT4 : TMM_FORMAT_INT8, 6, round < 9 ? 16 : 256);
+        form.group_size = round_up(form.k, 32);
+        form.dtype = round < 18 ? TMM_U8 : TMM_I8;
+        form.scale_dtype = (const tmm_dtype[]){TMM_BF16, TMM_F16, TMM_F32}[round % 3];
+        form.zero = (tmm_zero)(round / 3 % 3);
+        check_every_code(form, scales[round % 3]);
+    }
+}
+
+static void test_a_norm_gives_the_bits_of_an_x_normed_beforehand(void) {
+    for (int round = 0; round < 40; round++) {
+        const int64_t batch = PICK(1, 2), m = PICK(1, 3, 17), n = PICK(1, 20),
+                      k = PICK(1, 64, 200, 2100);
+        const tmm_dtype dtype = any_input_dtype();
+        const matrix x = filled(new_matrix(dtype, batch, m, k, any_arrangement()), small_integer);
+        const matrix norm = filled(
+            new_matrix((tmm_dtype)PICK(dtype, TMM_F32), 1, 1, k, any_arrangement()), weight_like);
+        const matrix normed = new_matrix(dtype, batch, m, k, DENSE);
+        for (int64_t first = 0; first < element_count(&x); first += k) {
+            float squares = 0.0F; /* Exact in any order. */
+            for (int64_t j = 0; j < k; j++)
+                squares += value_at(&x, first + j) * value_at(&x, first + j);
+            const float factor = 1.0F / sqrtf(squares / (float)k + 0.25F);
+            for (int64_t j = 0; j < k; j++) {
+                set_value(&normed, first + j,
+                          value_at(&x, first + j) * factor * (value_at(&norm, j) + 1.0F));
+            }
+        }
+        const test_weight weight =
+            new_weight((tmm_format)PICK(0, 0, 2, 3, 4, 4, 4, 7), dtype, batch, n, k, weight_like);
+        const matrix expected = new_matrix(TMM_F32, batch, m, n, DENSE);
+        const matrix out = new_matrix(TMM_F32, batch, m, n, DENSE);
+        const tmm_problem apart = problem_with(&expected, &normed, &weight);
+        tmm_problem fused = problem_with(&out, &x, &weight);
+        fused.norm = (tmm_norm){norm.view, 0.25F, 1.0F};
+        EACH_TACTIC {
+            if (!run_tactic(tactic, &apart, 1)) continue;
+            CHECK(run_tactic(tactic, &fused, 2) && same_bits(&out, &expected));
+        }
+        release(&x), release(&norm), release(&normed), release(&expected), release(&out);
+        release_weight(&weight);
+    }
+}
+
 static void check_choice(const tmm_problem *problem, int32_t level, const char *kernel) {
     static const char *const levels[] = {
 #ifdef __aarch64__
@@ -259,6 +358,8 @@ static void test_the_choice_follows_the_level_the_layout_and_m(void) {
             check_choice(&problem, level, how == TRANSPOSED ? "columns" : for_few);
             problem.m = 1;
             check_choice(&problem, level, how == TRANSPOSED ? "columns" : "rows");
+            problem.packed = any_form(TMM_FORMAT_INT4, 256, 128);
+            check_choice(&problem, level, "bands");
             release(&weight);
         }
     }
@@ -271,6 +372,8 @@ int main(void) {
     test_lossless_gives_the_bits_of_tiled();
     test_every_fp8_code_is_decoded(TMM_BF16);
     test_every_fp8_code_is_decoded(TMM_F16);
+    test_every_code_meets_every_kind_of_scale();
+    test_a_norm_gives_the_bits_of_an_x_normed_beforehand();
     test_the_choice_follows_the_level_the_layout_and_m();
     return 0;
 }

@@ -31,4 +31,21 @@ static inline void gather(void *to, int64_t pitch, const void *from, int64_t row
     }
 }
 
+/* Copies 1, 2 or 4 bytes without calling memcpy. */
+static inline void copy_element(void *to, const void *from, int64_t bytes) {
+    if (bytes == 1) {
+        memcpy(to, from, 1);
+    } else if (bytes == 2) {
+        memcpy(to, from, 2);
+    } else {
+        memcpy(to, from, 4);
+    }
+}
+
+/* The column that a weight keeps at `place`; `order` is NULL if it keeps them in order. It is below
+ * k even while another process rewrites the weight in shared memory. */
+static inline int64_t column_at(const int32_t *order, int64_t place, int64_t k) {
+    return order ? min64(((const volatile uint32_t *)order)[place], k - 1) : place;
+}
+
 #endif

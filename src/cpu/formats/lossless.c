@@ -1,15 +1,41 @@
-/* Packing the lossless format: a survey chooses each row's patterns, and then the rows are coded.
+/* The lossless format. A weight's code is its sign and one of its row's 8 patterns; a weight with
+ * another pattern is an exception. A survey chooses the patterns, and then the rows are coded.
+ *
+ * The rows are followed by where each row's exceptions start, by the rows' patterns, and by the
+ * exceptions, in order, with spare room.
  */
 #include <stdlib.h>
 
-#include "cpu/formats/packed.h"
+#include "cpu/formats/format.h"
+#include "cpu/formats/visit.h"
 #include "error/fail.h"
 
 #define PATTERN_COUNT 128
+#define WINDOW 7
+
+/* A pattern is a high byte without its sign: two binades. */
+typedef struct row_patterns {
+    uint8_t window; /* Codes 0 to 6 are this pattern and those after it. */
+    uint8_t extra;  /* Code 7: often that of zero, or of an outlier. */
+} row_patterns;
+
+/* Offsets in bytes. */
+typedef struct layout {
+    int64_t starts, patterns, exceptions;
+} layout;
+
+static layout layout_of(const tmm_weight *packed) {
+    layout at = {.starts = packed->n * encoded_row_bytes(packed, TMM_AS_PATTERNS)};
+    at.patterns = at.starts + (packed->n + 1) * (int64_t)sizeof(uint32_t);
+    at.exceptions = at.patterns + round_up(packed->n * (int64_t)sizeof(row_patterns), 4);
+    return at;
+}
+
+static int64_t min_bytes(const tmm_weight *packed) { return layout_of(packed).exceptions; }
 
 typedef struct row_survey {
     uint32_t exceptions;
-    tmm_patterns patterns;
+    row_patterns patterns;
     uint32_t start; /* How many exceptions the earlier rows have. */
 } row_survey;
 
@@ -39,8 +65,8 @@ static void survey_row(void *context, int64_t row, const void *values) {
     uint32_t counts[PATTERN_COUNT];
     count_patterns(counts, values, whole->packed->k);
 
-    /* One of the TMM_WINDOW + 1 commonest patterns is the best extra one for any window. */
-    uint8_t commonest[TMM_WINDOW + 2] = {0};
+    /* One of the WINDOW + 1 commonest patterns is the best extra one for any window. */
+    uint8_t commonest[WINDOW + 2] = {0};
     int ranked = 0;
     for (int p = 0; p < PATTERN_COUNT; p++) {
         if (counts[p] == 0) continue;
@@ -49,17 +75,17 @@ static void survey_row(void *context, int64_t row, const void *values) {
             commonest[place] = commonest[place - 1];
         }
         commonest[place] = (uint8_t)p;
-        if (ranked <= TMM_WINDOW) ranked++;
+        if (ranked <= WINDOW) ranked++;
     }
 
     row_survey best = {.exceptions = (uint32_t)whole->packed->k};
     for (int p = 0; p < PATTERN_COUNT; p++) {
         if (counts[p] == 0) continue; /* The window would do as well one pattern further on. */
-        const int window = p < PATTERN_COUNT - TMM_WINDOW ? p : PATTERN_COUNT - TMM_WINDOW;
+        const int window = p < PATTERN_COUNT - WINDOW ? p : PATTERN_COUNT - WINDOW;
         uint32_t missed = (uint32_t)whole->packed->k;
-        for (int i = 0; i < TMM_WINDOW; i++) missed -= counts[window + i];
+        for (int i = 0; i < WINDOW; i++) missed -= counts[window + i];
         int rank = 0;
-        while (rank < ranked && (unsigned)(commonest[rank] - window) < TMM_WINDOW) rank++;
+        while (rank < ranked && (unsigned)(commonest[rank] - window) < WINDOW) rank++;
         const uint8_t extra = rank < ranked ? commonest[rank] : (uint8_t)window;
         if (rank < ranked) missed -= counts[extra];
         if (missed < best.exceptions) best = (row_survey){missed, {(uint8_t)window, extra}, 0};
@@ -75,7 +101,7 @@ static tmm_status take_survey(survey *result, const tmm_weight *packed, const tm
         return TMM_FAIL(err, OUT_OF_MEMORY, packed->n * (int64_t)sizeof(row_survey),
                         "the statistics of the weight's rows");
     }
-    TMM_TRY(tmm_visit_rows(packed, weight, survey_row, result, err));
+    TMM_TRY(tmm_visit_rows(weight, packed->n, packed->k, survey_row, result, err));
     for (int64_t row = 0; row < packed->n; row++) {
         result->rows[row].start = (uint32_t)result->exceptions;
         result->exceptions += result->rows[row].exceptions;
@@ -87,8 +113,8 @@ static int64_t bytes_with(const tmm_weight *packed, int64_t exceptions) {
     return layout_of(packed).exceptions + exceptions * (int64_t)sizeof(uint32_t);
 }
 
-tmm_status tmm_plan_lossless(tmm_weight *packed, const tmm_operand *weight, tmm_error *err) {
-    if (packed->k > TMM_LOSSLESS_MAX_K) {
+static tmm_status plan(tmm_weight *packed, const tmm_operand *weight, tmm_error *err) {
+    if (packed->k > TMM_PATTERNS_MAX_K) {
         packed->format = TMM_FORMAT_TILED;
         return TMM_OK;
     }
@@ -109,12 +135,12 @@ tmm_status tmm_plan_lossless(tmm_weight *packed, const tmm_operand *weight, tmm_
     return TMM_OK;
 }
 
-static bool is_exception(uint8_t pattern, tmm_patterns patterns) {
-    return ((uint8_t)(pattern - patterns.window) >= TMM_WINDOW) & (pattern != patterns.extra);
+static bool is_exception(uint8_t pattern, row_patterns patterns) {
+    return ((uint8_t)(pattern - patterns.window) >= WINDOW) & (pattern != patterns.extra);
 }
 
 /* Returns whether the step has an exception. */
-static bool encode_step(uint8_t *step, const uint16_t *values, tmm_patterns patterns) {
+static bool encode_step(uint8_t *step, const uint16_t *values, row_patterns patterns) {
     uint8_t low[TMM_STEP];
     uint8_t codes[TMM_STEP];
     uint8_t woven_codes[TMM_STEP];
@@ -123,7 +149,7 @@ static bool encode_step(uint8_t *step, const uint16_t *values, tmm_patterns patt
         const uint8_t high = (uint8_t)(values[i] >> 8);
         const uint8_t place = (uint8_t)((high & 0x7F) - patterns.window);
         low[i] = (uint8_t)values[i];
-        codes[i] = (uint8_t)((place < TMM_WINDOW ? place : TMM_WINDOW) | (high >> 4 & 8));
+        codes[i] = (uint8_t)((place < WINDOW ? place : WINDOW) | (high >> 4 & 8));
         any_exception |= is_exception(high & 0x7F, patterns);
     }
     weave(step, low);
@@ -138,12 +164,12 @@ static bool encode_step(uint8_t *step, const uint16_t *values, tmm_patterns patt
 static void encode_row(void *context, int64_t row, const void *row_values) {
     const survey *const whole = context;
     const tmm_weight *const packed = whole->packed;
-    const tmm_layout layout = layout_of(packed);
-    const tmm_patterns patterns = whole->rows[row].patterns;
-    uint32_t *const exceptions = packed_at(packed, layout.exceptions);
+    const layout at = layout_of(packed);
+    const row_patterns patterns = whole->rows[row].patterns;
+    uint32_t *const exceptions = packed_at(packed, at.exceptions);
     uint32_t next = whole->rows[row].start;
     const uint32_t end = next + whole->rows[row].exceptions;
-    uint8_t *step = packed_at(packed, row * layout.row_bytes);
+    uint8_t *step = encoded_step(packed, TMM_AS_PATTERNS, row, 0);
     for (int64_t first = 0; first < packed->k; first += TMM_STEP) {
         const int64_t count = min64(TMM_STEP, packed->k - first);
         const uint16_t *values = (const uint16_t *)row_values + first;
@@ -158,21 +184,96 @@ static void encode_row(void *context, int64_t row, const void *row_values) {
                 exceptions[next++] = (uint32_t)(first + i) << 8 | values[i] >> 8;
             }
         }
-        step += TMM_LOSSLESS_STEP_BYTES;
+        step += encoded_bytes(TMM_STEP, TMM_AS_PATTERNS);
     }
-    ((tmm_patterns *)packed_at(packed, layout.patterns))[row] = patterns;
-    ((uint32_t *)packed_at(packed, layout.starts))[row + 1] = next;
+    ((row_patterns *)packed_at(packed, at.patterns))[row] = patterns;
+    ((uint32_t *)packed_at(packed, at.starts))[row + 1] = next;
 }
 
-tmm_status tmm_pack_lossless(const tmm_weight *packed, const tmm_operand *weight, tmm_error *err) {
+static tmm_status pack(const tmm_weight *packed, const tmm_pack_source *source, tmm_error *err) {
+    const tmm_operand *const weight = &source->weight;
     survey found;
     tmm_status status = take_survey(&found, packed, weight, err);
     const int64_t needed = bytes_with(packed, found.exceptions);
     if (status == TMM_OK && (needed > packed->nbytes || found.exceptions > UINT32_MAX)) {
         status = TMM_FAIL(err, REPACK_NO_ROOM, needed, packed->nbytes);
     }
-    if (status == TMM_OK) status = tmm_visit_rows(packed, weight, encode_row, &found, err);
-    if (status == TMM_OK) *(uint32_t *)packed_at(packed, layout_of(packed).starts) = 0;
+    if (status == TMM_OK && !source->only_checks) {
+        status = tmm_visit_rows(weight, packed->n, packed->k, encode_row, &found, err);
+        if (status == TMM_OK) *(uint32_t *)packed_at(packed, layout_of(packed).starts) = 0;
+    }
     free(found.rows);
     return status;
 }
+
+static void decode_step(uint16_t *values, const uint8_t *step, row_patterns patterns) {
+    uint8_t low[TMM_STEP];
+    uint8_t codes[TMM_STEP];
+    uint8_t woven_codes[TMM_STEP];
+    for (int i = 0; i < TMM_STEP / 2; i++) {
+        woven_codes[i] = step[TMM_STEP + i] & 15;
+        woven_codes[TMM_STEP / 2 + i] = step[TMM_STEP + i] >> 4;
+    }
+    unweave(low, step);
+    unweave(codes, woven_codes);
+    for (int i = 0; i < TMM_STEP; i++) {
+        const uint8_t place = codes[i] & 7;
+        const uint8_t pattern = place < WINDOW ? patterns.window + place : patterns.extra;
+        values[i] = (uint16_t)((uint8_t)(pattern | (codes[i] & 8) << 4) << 8 | low[i]);
+    }
+}
+
+/* Stays inside the weight even if another process is rewriting it in shared memory. */
+static tmm_exceptions exceptions_from(const tmm_weight *packed, const layout *at, int64_t row,
+                                      int64_t column) {
+    const volatile uint32_t *const starts = packed_at(packed, at->starts);
+    const uint32_t *const all = packed_at(packed, at->exceptions);
+    const int64_t room = (packed->nbytes - at->exceptions) / (int64_t)sizeof *all;
+    const int64_t end = min64(starts[row + 1], room);
+    int64_t low = min64(starts[row], end);
+    for (int64_t high = column > 0 ? end : low; low < high;) {
+        const int64_t middle = (low + high) / 2;
+        if (all[middle] >> 8 < column) {
+            low = middle + 1;
+        } else {
+            high = middle;
+        }
+    }
+    return (tmm_exceptions){all + low, all + end};
+}
+
+static void read_codes(void *codes, const tmm_weight *packed, int64_t row, int64_t first,
+                       int64_t count) {
+    const layout at = layout_of(packed);
+    const row_patterns patterns = ((const row_patterns *)packed_at(packed, at.patterns))[row];
+    const uint8_t *const steps = encoded_step(packed, TMM_AS_PATTERNS, row, first);
+    for (int64_t j = 0; j < count; j += TMM_STEP) {
+        decode_step((uint16_t *)codes + j, steps + encoded_bytes(j, TMM_AS_PATTERNS), patterns);
+    }
+    tmm_exceptions exceptions = exceptions_from(packed, &at, row, first);
+    patch(codes, first, first + count, &exceptions);
+}
+
+static void start_tile(tmm_row_tile *tile, const tmm_weight *packed, const int64_t *rows,
+                       int64_t column) {
+    const layout at = layout_of(packed);
+    for (int r = 0; r < TMM_TILE; r++) {
+        const row_patterns patterns =
+            ((const row_patterns *)packed_at(packed, at.patterns))[rows[r]];
+        /* The high bytes of codes 0 to 7, lowest first. Codes 8 to 15 add the sign. */
+        const uint64_t positive = patterns.window * UINT64_C(0x01010101010101) +
+                                  UINT64_C(0x06050403020100) + ((uint64_t)patterns.extra << 56);
+        tile->tables[r][0] = positive;
+        tile->tables[r][1] = positive | UINT64_C(0x8080808080808080);
+        tile->exceptions[r] = exceptions_from(packed, &at, rows[r], column);
+    }
+}
+
+const tmm_cpu_format tmm_cpu_lossless = {
+    .encoding = TMM_AS_PATTERNS,
+    .min_bytes = min_bytes,
+    .plan = plan,
+    .pack = pack,
+    .read_codes = read_codes,
+    .start_tile = start_tile,
+};

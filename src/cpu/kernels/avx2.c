@@ -8,10 +8,12 @@
 #define LANES 8
 #define GROUP 2
 #define CHUNK 1024
+#define BAND_VECTORS 4
 #define FETCHES_FAR false
 
 typedef __m256 floats;
 typedef __m256i words;
+typedef uint32_t ints __attribute__((vector_size(32)));
 
 INLINE floats load_floats_at(const float *from) { return _mm256_loadu_ps(from); }
 INLINE void store_floats_at(float *to, floats values) { _mm256_storeu_ps(to, values); }
@@ -38,8 +40,14 @@ INLINE floats split(words values, int part) {
     return (floats)(values & _mm256_set1_epi32(-65536));
 }
 
-#define HAS_LOAD_F16
-INLINE floats load_f16(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si128(from)); }
+#define WIDENS_F16_FROM_MEMORY
+INLINE floats load_f16_lanes(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si128(from)); }
+INLINE ints load_16_bit_lanes(const void *from) {
+    return (ints)_mm256_cvtepu16_epi32(_mm_loadu_si128(from));
+}
+INLINE ints load_8_bit_lanes(const void *from) {
+    return (ints)_mm256_cvtepu8_epi32(_mm_loadl_epi64(from));
+}
 
 #define HAS_OUTER
 /* Left to pick the instruction's form, GCC moves the sums between registers and then spills them.
@@ -59,7 +67,7 @@ INLINE void add_lanes(float *totals, floats a, floats b, floats c, floats d) {
     _mm_storeu_ps(totals, _mm_loadu_ps(totals) + sums);
 }
 
-INLINE void decode_lossless(words *pair, const uint8_t *step, int piece, const void *high_bytes) {
+INLINE void decode_patterns(words *pair, const uint8_t *step, int piece, const void *high_bytes) {
     const words table = _mm256_broadcastsi128_si256(_mm_loadu_si128(high_bytes));
     const words both = load_words(step + TMM_STEP);
     const words codes = (piece ? _mm256_srli_epi16(both, 4) : both) & _mm256_set1_epi8(15);
@@ -70,11 +78,36 @@ INLINE void decode_lossless(words *pair, const uint8_t *step, int piece, const v
 }
 
 /* As widen_e4m3 does it: the arithmetic shift keeps the sign, and the mask removes its copy. */
-INLINE void decode_fp8(words *pair, const uint8_t *step, int piece) {
+INLINE void decode_e4m3(words *pair, const uint8_t *step, int piece) {
     const words mask = _mm256_set1_epi16((int16_t)0xBF80);
     const words codes = load_words(step + piece * 32);
     pair[0] = _mm256_srai_epi16(_mm256_unpacklo_epi8(codes, codes), 1) & mask;
     pair[1] = _mm256_srai_epi16(_mm256_unpackhi_epi8(codes, codes), 1) & mask;
+}
+
+typedef struct nibble_table {
+    words low_bytes, high_bytes;
+} nibble_table;
+
+/* Within each 128 bits. */
+INLINE words even_bytes_first(words bytes) {
+    const __m128i order = _mm_setr_epi8(0, 2, 4, 6, 8, 10, 12, 14, 1, 3, 5, 7, 9, 11, 13, 15);
+    return _mm256_shuffle_epi8(bytes, _mm256_broadcastsi128_si256(order));
+}
+
+INLINE nibble_table make_nibble_table(const uint16_t *values) {
+    const words sorted = even_bytes_first(load_words(values));
+    return (nibble_table){_mm256_permute4x64_epi64(sorted, 0x88),
+                          _mm256_permute4x64_epi64(sorted, 0xDD)};
+}
+
+INLINE void look_up_nibbles(words *pairs, words line, int half, const nibble_table *table) {
+    const words both = even_bytes_first(line);
+    const words codes = (half ? _mm256_srli_epi16(both, 4) : both) & _mm256_set1_epi8(15);
+    const words low = _mm256_shuffle_epi8(table->low_bytes, codes);
+    const words high = _mm256_shuffle_epi8(table->high_bytes, codes);
+    pairs[0] = _mm256_unpacklo_epi8(low, high);
+    pairs[1] = _mm256_unpackhi_epi8(low, high);
 }
 
 #include "cpu/kernels/body.h"

@@ -14,7 +14,7 @@ INLINE floats widen(words values, int part, tmm_dtype dtype) {
 }
 
 /* As widen_e4m3 does it: the arithmetic shift keeps the sign, and the mask removes its copy. */
-INLINE void decode_fp8(words *pair, const uint8_t *step, int piece) {
+INLINE void decode_e4m3(words *pair, const uint8_t *step, int piece) {
     (void)piece;
     const words mask = _mm512_set1_epi16((int16_t)0xBF80);
     const words codes = load_words(step);

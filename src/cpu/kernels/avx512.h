@@ -8,10 +8,12 @@
 
 #define LANES 16
 #define GROUP 4
+#define BAND_VECTORS 4
 #define FETCHES_FAR true
 
 typedef __m512 floats;
 typedef __m512i words;
+typedef uint32_t ints __attribute__((vector_size(64)));
 
 INLINE floats load_floats_at(const float *from) { return _mm512_loadu_ps(from); }
 INLINE void store_floats_at(float *to, floats values) { _mm512_storeu_ps(to, values); }
@@ -51,13 +53,35 @@ INLINE void join_bytes(words *pair, words low, words high) {
     pair[1] = _mm512_unpackhi_epi8(low, high);
 }
 
-INLINE void decode_lossless(words *pair, const uint8_t *step, int piece, const void *high_bytes) {
+INLINE void decode_patterns(words *pair, const uint8_t *step, int piece, const void *high_bytes) {
     (void)piece;
     const words table = broadcast_128(high_bytes);
     const words both = _mm512_broadcast_i64x4(_mm256_loadu_si256((const void *)(step + TMM_STEP)));
     const words codes =
         _mm512_srlv_epi64(both, _mm512_setr_epi64(0, 0, 0, 0, 4, 4, 4, 4)) & _mm512_set1_epi8(15);
     join_bytes(pair, load_words(step), _mm512_shuffle_epi8(table, codes));
+}
+
+INLINE floats load_f16_lanes(const void *from) { return _mm512_cvtph_ps(_mm256_loadu_si256(from)); }
+INLINE ints load_16_bit_lanes(const void *from) {
+    return (ints)_mm512_cvtepu16_epi32(_mm256_loadu_si256(from));
+}
+INLINE ints load_8_bit_lanes(const void *from) {
+    return (ints)_mm512_cvtepu8_epi32(_mm_loadu_si128(from));
+}
+
+/* A permutation of words reads five bits of each index. With the table twice over, the fifth needs
+ * no mask. */
+typedef words nibble_table;
+
+INLINE nibble_table make_nibble_table(const uint16_t *values) {
+    return _mm512_broadcast_i64x4(_mm256_loadu_si256((const void *)values));
+}
+
+INLINE void look_up_nibbles(words *pairs, words line, int half, const nibble_table *table) {
+    pairs[0] = _mm512_permutexvar_epi16(half ? _mm512_srli_epi16(line, 4) : line, *table);
+    pairs[1] = _mm512_permutexvar_epi16(
+        half ? _mm512_srli_epi16(line, 12) : _mm512_srli_epi16(line, 8), *table);
 }
 
 #endif

@@ -44,13 +44,25 @@ INLINE words look_up(const uint8_t *table, words codes) {
     return _mm512_permutex2var_epi8(load_words(table), codes, load_words(table + 64));
 }
 
-INLINE void decode_fp8(words *pair, const uint8_t *step, int piece) {
+INLINE void decode_e4m3(words *pair, const uint8_t *step, int piece) {
     (void)piece;
     static const uint8_t low_bytes[] = {BYTES_128(0)};
     static const uint8_t high_bytes[] = {BYTES_128(8)};
     const words codes = load_words(step);
     const words signs = codes & _mm512_set1_epi8((char)0x80);
     join_bytes(pair, look_up(low_bytes, codes), look_up(high_bytes, codes) | signs);
+}
+
+/* As look_up_nibbles, for each code less the zero in the same byte of `zeros`. */
+INLINE void subtract_from_nibbles(words *pairs, words line, int half, words zeros) {
+    /* 0 to 15 and -16 to -1, as bf16. */
+    static const uint16_t differences[32] = {
+        0x0000, 0x3F80, 0x4000, 0x4040, 0x4080, 0x40A0, 0x40C0, 0x40E0, 0x4100, 0x4110, 0x4120,
+        0x4130, 0x4140, 0x4150, 0x4160, 0x4170, 0xC180, 0xC170, 0xC160, 0xC150, 0xC140, 0xC130,
+        0xC120, 0xC110, 0xC100, 0xC0E0, 0xC0C0, 0xC0A0, 0xC080, 0xC040, 0xC000, 0xBF80};
+    const words codes = (half ? _mm512_srli_epi16(line, 4) : line) & _mm512_set1_epi8(15);
+    const words table = load_words(differences);
+    look_up_nibbles(pairs, _mm512_sub_epi8(codes, zeros), 0, &table);
 }
 
 #include "cpu/kernels/body.h"

@@ -4,12 +4,19 @@
  *   LANES, GROUP, CHUNK   see tmm_kernels
  *   FETCHES_FAR           whether prefetch_far can be trusted to leave the level 1 cache alone
  *   floats, words         a vector of LANES fp32, and one of WORDS 16-bit values
+ *   ints                  a vector of LANES uint32
  *   load_floats_at, store_floats_at, load_words, store_words, splat, multiply_add
  *   add_lanes             adds the totals of four vectors to four consecutive floats
- *   decode_lossless, decode_fp8
+ *   decode_patterns, decode_e4m3
  *                         give vector `piece` of each half of a packed step
+ *   BAND_VECTORS          vectors of weight rows that the band kernel takes at once
+ *   load_8_bit_lanes, load_16_bit_lanes, load_f16_lanes
+ *                         widen LANES values from memory
+ *   nibble_table, make_nibble_table, look_up_nibbles
+ *                         turn half a line of 4-bit codes into two vectors of pairs of bf16
  *
- * With a bf16 dot product, it defines HAS_DOT, `dot` and `interleave`, and otherwise `widen`.
+ * With a bf16 dot product, it defines HAS_DOT, `dot`, `interleave` and `subtract_from_nibbles`, and
+ * otherwise `widen`.
  * Both `interleave` and bf16 `widen` may work within 128-bit lanes: `spread` reorders their input
  * so that they give consecutive values.
  *
@@ -17,11 +24,12 @@
  * repeats UNIT elements across a vector, and `add_units` turns GROUP vectors of sums into the
  * totals of their sixteen rows.
  *
- * Two shortcuts are optional. HAS_LOAD_F16: `load_f16` widens from memory. HAS_SPLIT: `split`
- * widens the even or the odd elements of bf16.
+ * Two shortcuts are optional. WIDENS_F16_FROM_MEMORY: load_f16_lanes beats a load and `widen`.
+ * HAS_SPLIT: `split` widens the even or the odd elements of bf16.
  */
 #define WORDS (2 * LANES)
 
+#include "cpu/kernels/bands.h"
 #include "cpu/kernels/columns.h"
 #include "cpu/kernels/finish.h"
 #include "cpu/kernels/rows.h"
@@ -34,10 +42,12 @@ const tmm_kernels KERNELS = {
     .group = GROUP,
     .term_bytes = sizeof(x_element),
     .chunk = CHUNK,
-    .fp8_gain = FP8_GAIN,
+    .band_tile = BAND_TILE,
+    .e4m3_gain = E4M3_GAIN,
     .prepare = prepare,
     .multiply_rows = multiply_rows,
     .multiply_columns = multiply_columns,
+    .multiply_bands = multiply_bands,
     .finish = finish,
 #ifdef HAS_OUTER
     .prepare_outer = prepare_outer,

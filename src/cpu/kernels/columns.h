@@ -5,7 +5,6 @@
 #include "cpu/kernels/terms.h"
 
 #define STRIP (TMM_TILE * LANES)
-#define ROWS_PER_TERM (2 / TERMS_PER_VECTOR)
 
 /* The weights of LANES columns. Those of bf16 come out of order: see tmm_collect_columns. */
 INLINE term column_term(const uint16_t *weights, int64_t stride, int vector, tmm_dtype dtype) {
@@ -21,7 +20,7 @@ INLINE term column_term(const uint16_t *weights, int64_t stride, int vector, tmm
 
 /* Fetches the next tile's rows that match this term's, and copies the term's to `copy` if given. */
 INLINE void pass_on(const tmm_column_tile *tile, int64_t k, uint16_t *copy) {
-    UNROLLED for (int i = 0; i < ROWS_PER_TERM; i++) {
+    UNROLLED for (int i = 0; i < COLUMNS_PER_TERM; i++) {
         UNROLLED for (int byte = 0; byte < 2 * STRIP; byte += TMM_CACHE_LINE) {
             prefetch_far(tile->next + (uintptr_t)((k + i) * tile->next_row_bytes + byte));
         }
@@ -37,14 +36,10 @@ INLINE void multiply_strip(int rows, float *totals, const x_element *x, tmm_colu
                            bool is_first, uint16_t *copy, tmm_dtype dtype) {
     floats sums[GROUP * TMM_TILE];
     UNROLLED for (int s = 0; s < rows * TMM_TILE; s++) sums[s] = load_floats_at(totals + s * LANES);
-    for (int64_t k = 0; k < tile.depth; k += ROWS_PER_TERM) {
+    for (int64_t k = 0; k < tile.depth; k += COLUMNS_PER_TERM) {
         if (is_first) pass_on(&tile, k, copy);
         term inputs[GROUP];
-        UNROLLED for (int i = 0; i < rows; i++) {
-            float bits; /* Or a pair of bf16. */
-            memcpy(&bits, x + i * TMM_STEP + k, sizeof bits);
-            inputs[i] = (term)splat(bits);
-        }
+        UNROLLED for (int i = 0; i < rows; i++) inputs[i] = broadcast_term(x + i * TMM_STEP + k);
         UNROLLED for (int v = 0; v < TMM_TILE; v++) {
             if (rows > 1 && v % 2) BARRIER();
             const term weights = column_term(tile.weights + k * tile.stride, tile.stride, v, dtype);
@@ -63,7 +58,7 @@ INLINE void multiply_strips(float *sums, const x_element *x, int64_t m, const tm
         WITH_CONSTANT_ROWS(m, multiply_strip, sums, x, *tile, true, NULL, dtype);
         return;
     }
-    _Alignas(TMM_CACHE_LINE) uint16_t copy[TMM_MAX_DEPTH * STRIP];
+    uint16_t *const copy = tile->copy;
     multiply_strip(GROUP, sums, x, *tile, true, copy, dtype);
     const tmm_column_tile copied = {.weights = copy, .stride = STRIP, .depth = tile->depth};
     for (int64_t row = GROUP; row < m; row += GROUP) {

@@ -6,7 +6,7 @@
 #ifndef TMM_CPU_KERNELS_H
 #define TMM_CPU_KERNELS_H
 
-#include "cpu/formats/layout.h"
+#include "cpu/kernels/encodings.h"
 
 #define TMM_TILE 6
 #define TMM_CACHE_LINE 64
@@ -26,22 +26,19 @@ typedef struct tmm_fetcher {
 
 /* The extra line keeps the staged rows in different cache sets. */
 #define TMM_STAGE_PITCH (TMM_MAX_CHUNK + 32)
-
-/* The exceptions of a lossless row that are still to come. */
-typedef struct tmm_exceptions {
-    const uint32_t *next, *end;
-} tmm_exceptions;
+#define TMM_WIDE_PITCH (TMM_MAX_CHUNK / 2 + 16)
 
 /* Up to `chunk` columns of TMM_TILE weight rows. */
 typedef struct tmm_row_tile {
-    tmm_format format;
+    tmm_encoding encoding;
     const uint8_t *rows[TMM_TILE];
     int64_t first_column, steps;
     tmm_fetcher fetcher;
-    const float *scales[TMM_TILE]; /* One for each TMM_SCALE_BLOCK columns; NULL for none. */
-    _Alignas(16) uint64_t tables[TMM_TILE][2]; /* Lossless: the high byte of each code. */
+    const float *scales[TMM_TILE]; /* For each TMM_SCALE_BLOCK of the row; NULL for none. */
+    _Alignas(16) uint64_t tables[TMM_TILE][2]; /* Patterns: the high byte of each code. */
     tmm_exceptions exceptions[TMM_TILE];       /* The kernel advances them. */
     _Alignas(TMM_CACHE_LINE) uint16_t stage[TMM_TILE][TMM_STAGE_PITCH];
+    _Alignas(TMM_CACHE_LINE) float wide[TMM_TILE][TMM_WIDE_PITCH]; /* For the outer kernel. */
 } tmm_row_tile;
 
 /* `depth` rows of TMM_TILE * lanes weights, of a weight stored as [k, n]. */
@@ -50,22 +47,43 @@ typedef struct tmm_column_tile {
     int64_t stride, depth; /* depth is even, and at most TMM_MAX_DEPTH. */
     uintptr_t next;        /* The tile to fetch meanwhile. */
     int64_t next_row_bytes;
+    uint16_t *copy; /* Room for the whole tile. */
 } tmm_column_tile;
+
+#define TMM_MAX_TILE_BANDS 4
+/* Half of a small level 1 cache. */
+#define TMM_BAND_STAGE_BYTES 16384
+/* The smallest group that may have an offset. */
+#define TMM_SUMMED_COLUMNS 32
+
+/* All columns of `band_tile` weight rows, and what they multiply. */
+typedef struct tmm_band_tile {
+    tmm_band_encoding encoding;
+    const uint8_t *bands[TMM_MAX_TILE_BANDS];
+    const void *x;       /* [step][m][TMM_STEP] */
+    const float *x_sums; /* For offsets, over TMM_SUMMED_COLUMNS each: [k / those][m]. */
+    int64_t m;
+    float *sums; /* The kernel adds to [m][band][TMM_BAND_ROWS], with these strides. */
+    int64_t row_pitch, band_pitch;
+    void *stage; /* TMM_BAND_STAGE_BYTES, aligned to a cache line. */
+} tmm_band_tile;
 
 /* Whole steps of up to one group of rows of x. */
 typedef struct tmm_x_piece {
     const uint16_t *values;
     int64_t pitch, rows, steps;
+    int64_t step_rows; /* How many rows a step of prepared x has. */
     tmm_dtype dtype;
-    bool in_order; /* For the column kernel, and for fp8 weights. */
+    bool in_order; /* Or else in the order in which the row kernel widens bf16. */
 } tmm_x_piece;
 
 typedef struct tmm_kernels {
-    int lanes;      /* Of fp32 in a vector. */
-    int group;      /* Rows of x in registers, except in the outer kernel. */
-    int term_bytes; /* Of one prepared element of x. */
-    int chunk;      /* Columns summed in registers at once; a multiple of TMM_SCALE_BLOCK. */
-    float fp8_gain; /* What decoding fp8 divides by. */
+    int lanes;       /* Of fp32 in a vector. */
+    int group;       /* Rows of x in registers, except in the outer kernel. */
+    int term_bytes;  /* Of one prepared element of x. */
+    int chunk;       /* Columns summed in registers at once; a multiple of TMM_SCALE_BLOCK. */
+    int band_tile;   /* Weight rows that the band kernel takes at once. */
+    float e4m3_gain; /* What decoding e4m3 divides by. */
 
     /* Prepared x is [group of rows][step], and a step is [row of the group][TMM_STEP]. */
     void (*prepare)(void *prepared, const tmm_x_piece *x);
@@ -76,6 +94,7 @@ typedef struct tmm_kernels {
     /* Adds to sums [m][TMM_TILE * lanes]. x points into one step. */
     void (*multiply_columns)(float *sums, const void *x, int64_t m, tmm_dtype dtype,
                              const tmm_column_tile *tile);
+    void (*multiply_bands)(const tmm_band_tile *tile);
 
     /* The outer kernel, or NULL. Its x has the rows of each step interleaved. */
     void (*prepare_outer)(void *prepared, const tmm_x_piece *x);
@@ -84,7 +103,8 @@ typedef struct tmm_kernels {
     void (*multiply_outer)(float *sums, int64_t pitch, const void *x, int64_t m, tmm_dtype dtype,
                            tmm_row_tile *tile);
 
-    /* Turns up to TMM_FINISH_WIDTH sums of one row into results. `up` is used with a gate. */
+    /* Turns up to TMM_FINISH_WIDTH sums of one row into results. With a gate in halves, `up` has
+     * the second half's sums; with an interleaved one it is scratch, and `column` counts both. */
     void (*finish)(const tmm_problem *problem, int64_t batch, int64_t row, int64_t column,
                    int64_t count, float *sums, float *up);
 } tmm_kernels;

@@ -58,7 +58,7 @@ typedef struct outer_tile {
     tmm_fetcher fetcher;
 #ifndef HAS_DOT
     int64_t widened; /* Columns. */
-    _Alignas(TMM_CACHE_LINE) float wide[TMM_TILE][CHUNK + TMM_CACHE_LINE / sizeof(float)];
+    float (*wide)[TMM_WIDE_PITCH];
 #endif
 } outer_tile;
 
@@ -123,35 +123,37 @@ INLINE void multiply_vectors(int vectors, float *totals, const x_element *x, out
 }
 
 /* Leaves 16-bit values in the tile's stage. */
-INLINE void decode_tile(tmm_row_tile *tile, tmm_format format) {
+INLINE void decode_tile(tmm_row_tile *tile, tmm_encoding encoding) {
     const uint8_t *rows[TMM_TILE];
     memcpy(rows, tile->rows, sizeof rows);
     const int64_t columns = tile->steps * TMM_STEP;
     for (int64_t column = 0; column < columns; column += TMM_STEP) {
-        stage_step(tile, rows, column, format);
+        stage_step(tile, rows, column, encoding);
     }
-    if (format == TMM_FORMAT_LOSSLESS) patch_step(tile, columns - TMM_STEP);
+    if (encoding == TMM_AS_PATTERNS) patch_step(tile, columns - TMM_STEP);
 }
 
 static void multiply_outer(float *sums, int64_t pitch, const void *x, int64_t m, tmm_dtype dtype,
                            tmm_row_tile *source) {
-    const bool is_fp8 = source->format == TMM_FORMAT_FP8;
-    const bool is_lossless = source->format == TMM_FORMAT_LOSSLESS;
-    if (is_fp8) decode_tile(source, TMM_FORMAT_FP8);
-    if (is_lossless) decode_tile(source, TMM_FORMAT_LOSSLESS);
+    const bool is_e4m3 = source->encoding == TMM_AS_E4M3;
+    const bool has_patterns = source->encoding == TMM_AS_PATTERNS;
+    if (is_e4m3) decode_tile(source, TMM_AS_E4M3);
+    if (has_patterns) decode_tile(source, TMM_AS_PATTERNS);
 
-    outer_tile tile; /* Not zeroed as a whole, as it may be large. */
+    outer_tile tile;
     for (int r = 0; r < TMM_TILE; r++) {
         tile.values[r] =
-            is_fp8 || is_lossless ? source->stage[r] : (const uint16_t *)source->rows[r];
+            is_e4m3 || has_patterns ? source->stage[r] : (const uint16_t *)source->rows[r];
     }
-    tile.dtype = is_fp8 ? FP8_DECODES_TO : dtype;
+    tile.dtype = is_e4m3 ? E4M3_DECODES_TO : dtype;
     tile.first_column = source->first_column;
     tile.columns = source->steps * TMM_STEP;
     tile.pitch = pitch;
     tile.fetcher = source->fetcher;
 #ifndef HAS_DOT
+    _Static_assert(CHUNK < TMM_WIDE_PITCH, "a widened chunk must fit");
     tile.widened = 0;
+    tile.wide = source->wide;
 #endif
 
     const int64_t block = source->scales[0] ? TMM_SCALE_BLOCK : tile.columns;
@@ -161,7 +163,9 @@ static void multiply_outer(float *sums, int64_t pitch, const void *x, int64_t m,
         for (int64_t first = 0; first < tile.columns; first += block) {
             float scales[TMM_TILE];
             for (int r = 0; r < TMM_TILE; r++) {
-                scales[r] = source->scales[0] ? source->scales[r][first / TMM_SCALE_BLOCK] : 1.0F;
+                scales[r] = source->scales[0]
+                                ? source->scales[r][(tile.first_column + first) / TMM_SCALE_BLOCK]
+                                : 1.0F;
             }
             WITH_CONSTANT_ROWS(vectors, multiply_vectors, totals,
                                (const x_element *)x + row * tile.columns, &tile, first,

@@ -15,8 +15,8 @@
 
 /* One group's pass over a tile. The first four are constants. */
 typedef struct pass {
-    tmm_format decodes; /* TMM_FORMAT_PLAIN if `weights` are ready. */
-    tmm_dtype dtype;    /* Of `weights`. */
+    tmm_encoding decodes; /* TMM_AS_WORDS if `weights` are ready. */
+    tmm_dtype dtype;      /* Of `weights`. */
     bool has_scales;
     bool is_only; /* No other group follows. */
     const uint8_t *sources[TMM_TILE];
@@ -29,7 +29,7 @@ INLINE void fetch_step(bool is_far, const pass *state, int64_t column, uintptr_t
     UNROLLED for (int r = 0; r < TMM_TILE; r++) {
         const uintptr_t ahead =
             (uintptr_t)step_at(state->sources[r], column, state->decodes) + distance;
-        const bool has_two_lines = state->decodes != TMM_FORMAT_FP8;
+        const bool has_two_lines = state->decodes != TMM_AS_E4M3;
         if (is_far) {
             prefetch_far(ahead);
             if (has_two_lines) prefetch_far(ahead + TMM_CACHE_LINE);
@@ -54,13 +54,13 @@ INLINE void fetch(int rows, pass *state, int64_t column) {
 }
 
 /* A single row of x leaves enough registers to decode in them. */
-INLINE void multiply_lossless(floats *sums, const x_element *x, const tmm_row_tile *tile,
+INLINE void multiply_patterns(floats *sums, const x_element *x, const tmm_row_tile *tile,
                               const pass *state, int64_t column) {
     UNROLLED for (int piece = 0; piece < PIECES; piece++) {
         BARRIER();
         UNROLLED for (int r = 0; r < TMM_TILE; r++) {
             words pair[2];
-            decode_lossless(pair, step_at(state->sources[r], column, TMM_FORMAT_LOSSLESS), piece,
+            decode_patterns(pair, step_at(state->sources[r], column, TMM_AS_PATTERNS), piece,
                             tile->tables[r]);
             UNROLLED for (int t = 0; t < 2 * TERMS_PER_VECTOR; t++) {
                 const int half = t / TERMS_PER_VECTOR;
@@ -100,11 +100,11 @@ INLINE void multiply_words(int rows, floats *sums, const x_element *x, const pas
 INLINE void multiply_step(int rows, floats *sums, const x_element *x, tmm_row_tile *tile,
                           pass *state, int64_t column) {
     fetch(rows, state, column);
-    const bool is_lossless = state->decodes == TMM_FORMAT_LOSSLESS;
+    const bool has_patterns = state->decodes == TMM_AS_PATTERNS;
     const bool has_exception =
-        is_lossless && __builtin_expect(state->exception < column + TMM_STEP, 0);
-    if (is_lossless && rows == 1 && !has_exception) {
-        multiply_lossless(sums, x + column * GROUP, tile, state, column);
+        has_patterns && __builtin_expect(state->exception < column + TMM_STEP, 0);
+    if (has_patterns && rows == 1 && !has_exception) {
+        multiply_patterns(sums, x + column * GROUP, tile, state, column);
         return;
     }
     if (state->decodes) stage_step(tile, state->sources, column, state->decodes);
@@ -121,6 +121,7 @@ INLINE void multiply_group(int rows, float *totals, const x_element *x, tmm_row_
     UNROLLED for (int s = 0; s < SUMS; s++) sums[s] = splat(0.0F);
     const int64_t columns = tile->steps * TMM_STEP;
     if (state->has_scales) {
+        const int64_t first_block = tile->first_column / TMM_SCALE_BLOCK;
         for (int64_t first = 0; first < columns; first += TMM_SCALE_BLOCK) {
             floats block[SUMS];
             UNROLLED for (int s = 0; s < SUMS; s++) block[s] = splat(0.0F);
@@ -129,7 +130,8 @@ INLINE void multiply_group(int rows, float *totals, const x_element *x, tmm_row_
                 multiply_step(rows, block, x, tile, state, column);
             }
             UNROLLED for (int s = 0; s < rows * TMM_TILE; s++) {
-                const float scale = tile->scales[s % TMM_TILE][first / TMM_SCALE_BLOCK];
+                const float scale =
+                    tile->scales[s % TMM_TILE][first_block + first / TMM_SCALE_BLOCK];
                 sums[s] = multiply_add(sums[s], block[s], splat(scale));
             }
         }
@@ -144,22 +146,22 @@ INLINE void multiply_group(int rows, float *totals, const x_element *x, tmm_row_
 }
 
 INLINE void multiply_groups(float *sums, const x_element *x, int64_t m, tmm_row_tile *tile,
-                            tmm_format format, tmm_dtype dtype, bool has_scales) {
-    pass state = {format, dtype, has_scales, true, {NULL}, {NULL}, tile->fetcher, 0};
+                            tmm_encoding encoding, tmm_dtype dtype, bool has_scales) {
+    pass state = {encoding, dtype, has_scales, true, {NULL}, {NULL}, tile->fetcher, 0};
     UNROLLED for (int r = 0; r < TMM_TILE; r++) {
         state.sources[r] = tile->rows[r];
-        state.weights[r] = format ? tile->stage[r] : (const uint16_t *)tile->rows[r];
+        state.weights[r] = encoding ? tile->stage[r] : (const uint16_t *)tile->rows[r];
     }
-    if (format == TMM_FORMAT_LOSSLESS) state.exception = next_exception(tile);
+    if (encoding == TMM_AS_PATTERNS) state.exception = next_exception(tile);
     if (m <= GROUP) {
         WITH_CONSTANT_ROWS(m, multiply_group, sums, x, tile, &state);
         return;
     }
     state.is_only = false;
     int64_t row = 0;
-    if (format) {
+    if (encoding) {
         multiply_group(GROUP, sums, x, tile, &state);
-        state.decodes = TMM_FORMAT_PLAIN;
+        state.decodes = TMM_AS_WORDS;
         row = GROUP;
     }
     for (; row < m; row += GROUP) {
@@ -171,15 +173,15 @@ INLINE void multiply_groups(float *sums, const x_element *x, int64_t m, tmm_row_
 static void multiply_rows(float *sums, const void *x, int64_t m, tmm_dtype dtype,
                           tmm_row_tile *tile) {
     if (tile->scales[0]) {
-        multiply_groups(sums, x, m, tile, TMM_FORMAT_FP8, FP8_DECODES_TO, true);
-    } else if (tile->format == TMM_FORMAT_FP8) {
-        multiply_groups(sums, x, m, tile, TMM_FORMAT_FP8, FP8_DECODES_TO, false);
-    } else if (tile->format == TMM_FORMAT_LOSSLESS) {
-        multiply_groups(sums, x, m, tile, TMM_FORMAT_LOSSLESS, TMM_BF16, false);
+        multiply_groups(sums, x, m, tile, TMM_AS_E4M3, E4M3_DECODES_TO, true);
+    } else if (tile->encoding == TMM_AS_E4M3) {
+        multiply_groups(sums, x, m, tile, TMM_AS_E4M3, E4M3_DECODES_TO, false);
+    } else if (tile->encoding == TMM_AS_PATTERNS) {
+        multiply_groups(sums, x, m, tile, TMM_AS_PATTERNS, TMM_BF16, false);
     } else if (IS_BF16(dtype)) {
-        multiply_groups(sums, x, m, tile, TMM_FORMAT_PLAIN, TMM_BF16, false);
+        multiply_groups(sums, x, m, tile, TMM_AS_WORDS, TMM_BF16, false);
     } else {
-        multiply_groups(sums, x, m, tile, TMM_FORMAT_PLAIN, TMM_F16, false);
+        multiply_groups(sums, x, m, tile, TMM_AS_WORDS, TMM_F16, false);
     }
 }
 

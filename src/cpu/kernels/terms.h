@@ -8,8 +8,8 @@
 typedef words term;
 typedef uint16_t x_element;
 #define TERMS_PER_VECTOR 1
-#define FP8_DECODES_TO TMM_BF16
-#define FP8_GAIN 1.0F
+#define E4M3_DECODES_TO TMM_BF16
+#define E4M3_GAIN 1.0F
 #define IS_BF16(dtype) ((void)(dtype), true)
 
 INLINE term term_of(words values, int part, tmm_dtype dtype) {
@@ -23,8 +23,8 @@ INLINE term term_of(words values, int part, tmm_dtype dtype) {
 typedef floats term;
 typedef float x_element;
 #define TERMS_PER_VECTOR 2
-#define FP8_DECODES_TO TMM_F16
-#define FP8_GAIN 256.0F
+#define E4M3_DECODES_TO TMM_F16
+#define E4M3_GAIN 256.0F
 #define IS_BF16(dtype) ((dtype) == TMM_BF16)
 
 #define term_of widen
@@ -34,11 +34,19 @@ typedef float x_element;
 #endif
 
 #define TERM_ELEMENTS (WORDS / TERMS_PER_VECTOR)
+#define COLUMNS_PER_TERM (2 / TERMS_PER_VECTOR)
+
+/* One term of prepared x, in every lane. */
+INLINE term broadcast_term(const x_element *x) {
+    float bits; /* Or a pair of bf16. */
+    memcpy(&bits, x, sizeof bits);
+    return (term)splat(bits);
+}
 
 /* Term `part` of the vector at `values`. */
 INLINE term term_at(const uint16_t *values, int part, tmm_dtype dtype) {
-#ifdef HAS_LOAD_F16
-    if (dtype == TMM_F16) return load_f16(values + part * LANES);
+#ifdef WIDENS_F16_FROM_MEMORY
+    if (dtype == TMM_F16) return load_f16_lanes(values + part * LANES);
 #endif
     return term_of(load_words(values), part, dtype);
 }
@@ -92,7 +100,7 @@ static void prepare(void *prepared, const tmm_x_piece *piece) {
     const tmm_x_piece x = *piece;
     for (int64_t row = 0; row < x.rows; row++) {
         for (int64_t step = 0; step < x.steps; step++) {
-            step_to_terms((x_element *)prepared + (step * GROUP + row) * TMM_STEP,
+            step_to_terms((x_element *)prepared + (step * x.step_rows + row) * TMM_STEP,
                           x.values + row * x.pitch + step * TMM_STEP, x.dtype, x.in_order);
         }
     }

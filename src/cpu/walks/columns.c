@@ -1,7 +1,7 @@
 /* Takes a block of a [k, n] weight through the column kernel, sweeping along a few rows at a time.
  */
 #include "cpu/common/gather.h"
-#include "cpu/walks/multiply.h"
+#include "cpu/walks/walk.h"
 
 /* Few rows at once suit the memory; more spare loading and storing the sums of a tall x. */
 #define SHALLOW_DEPTH 8
@@ -15,7 +15,7 @@ void tmm_walk_columns(const tmm_panel *panel, const tmm_block *block) {
     const int64_t depth = is_tall ? TMM_MAX_DEPTH : SHALLOW_DEPTH;
     const int64_t ahead = is_tall ? 192 : 384; /* Columns, to fetch. */
     const int64_t to_next_sweep = depth * weight->column_stride - round_up(block->count, strip);
-    _Alignas(TMM_CACHE_LINE) uint16_t stage[TMM_MAX_DEPTH * TMM_TILE * TMM_MAX_LANES];
+    uint16_t *const stage = block->room->column_tiles[0];
 
     for (int64_t k = 0; k < problem->k; k += depth) {
         const int64_t rows = min64(depth, problem->k - k);
@@ -27,7 +27,8 @@ void tmm_walk_columns(const tmm_panel *panel, const tmm_block *block) {
                                                offset_of(weight, panel->batch, block->first + j, k),
                                     .stride = weight->column_stride,
                                     .depth = round_up(rows, 2),
-                                    .next_row_bytes = weight->column_stride * 2};
+                                    .next_row_bytes = weight->column_stride * 2,
+                                    .copy = block->room->column_tiles[1]};
             const bool wraps = j + ahead >= block->count;
             const int64_t next = ahead + (wraps ? to_next_sweep : 0);
             tile.next = (uintptr_t)tile.weights + (uintptr_t)(next * 2);

@@ -1,6 +1,8 @@
 /* Copies a panel's rows of x into the form that its kernel reads. */
 #include "cpu/common/gather.h"
-#include "cpu/walks/multiply.h"
+#include "cpu/common/input.h"
+#include "cpu/formats/format.h"
+#include "cpu/walks/walk.h"
 
 static int64_t chunk_count(const tmm_panel *panel) {
     const int64_t whole = whole_step_columns(panel);
@@ -11,35 +13,67 @@ int64_t tmm_panel_pieces(const tmm_panel *panel) {
     return panel->padded_rows / panel->group * chunk_count(panel);
 }
 
+static void sum_columns(const tmm_panel *panel, const tmm_x_piece *piece, int64_t row,
+                        int64_t column) {
+    for (int64_t j = 0; j < piece->steps * TMM_STEP; j += TMM_SUMMED_COLUMNS) {
+        float values[TMM_SUMMED_COLUMNS];
+        float sums[4] = {0};
+        widen_all(values, piece->values + j, TMM_SUMMED_COLUMNS, piece->dtype);
+        for (int i = 0; i < TMM_SUMMED_COLUMNS; i++) sums[i % 4] += values[i];
+        panel->x_sums[(column + j) / TMM_SUMMED_COLUMNS * panel->rows + row] =
+            (sums[0] + sums[2]) + (sums[1] + sums[3]);
+    }
+}
+
+/* Prepares a piece that starts `skipped` columns into the chunk at `column`. */
+static void prepare_steps(const tmm_panel *panel, const tmm_x_piece *piece, int64_t row,
+                          int64_t column, int64_t skipped) {
+    const tmm_kernels *const kernels = panel->kernels;
+    const int64_t row_pitch = panel->walk == TMM_WALK_BANDS
+                                  ? TMM_STEP
+                                  : round_up(chunk_end(panel, column) - column, TMM_STEP);
+    char *const to = chunk_of_x(panel, column) +
+                     (row * row_pitch + skipped * piece->step_rows) * kernels->term_bytes;
+    (panel->walk == TMM_WALK_OUTER ? kernels->prepare_outer : kernels->prepare)(to, piece);
+    if (panel->x_sums) sum_columns(panel, piece, row, column + skipped);
+}
+
 static void prepare_piece(const tmm_panel *panel, int64_t row, int64_t column) {
     const tmm_problem *const problem = panel->problem;
-    const tmm_kernels *const kernels = panel->kernels;
     const tmm_operand *const x = &problem->x;
-    void (*const prepare)(void *, const tmm_x_piece *) =
-        panel->walk == TMM_WALK_OUTER ? kernels->prepare_outer : kernels->prepare;
+    const bool is_for_bands = panel->walk == TMM_WALK_BANDS;
     const int64_t columns = chunk_end(panel, column) - column;
-    const int64_t steps = ceil_div(columns, TMM_STEP);
     const uint16_t *const values =
         (const uint16_t *)x->data + offset_of(x, panel->batch, panel->first_row + row, column);
-    char *const to = chunk_of_x(panel, column) + row * steps * TMM_STEP * kernels->term_bytes;
-    tmm_x_piece piece = {
-        .values = values,
-        .pitch = x->row_stride,
-        .rows = min64(panel->group, panel->rows - row),
-        .steps = steps,
-        .dtype = x->dtype,
-        .in_order = panel->walk == TMM_WALK_COLUMNS || problem->packed.format == TMM_FORMAT_FP8};
-    if (x->column_stride == 1 && columns >= TMM_STEP) {
-        prepare(to, &piece);
+    tmm_x_piece piece = {.values = values,
+                         .pitch = x->row_stride,
+                         .rows = min64(panel->group, panel->rows - row),
+                         .steps = ceil_div(columns, TMM_STEP),
+                         .step_rows = is_for_bands ? panel->rows : panel->group,
+                         .dtype = x->dtype,
+                         .in_order = is_for_bands || panel->walk == TMM_WALK_COLUMNS ||
+                                     cpu_format_of(&problem->packed)->encoding == TMM_AS_E4M3};
+    const bool is_changed = panel->order || problem->norm.weight.dtype;
+    if (!is_changed && x->column_stride == 1 && columns >= TMM_STEP) {
+        prepare_steps(panel, &piece, row, column, 0);
         return;
     }
     uint16_t copy[TMM_OUTER_GROUP * TMM_STEP];
-    memset(copy, 0, (size_t)piece.rows * TMM_STEP * sizeof *copy);
-    piece.values = copy, piece.pitch = TMM_STEP, piece.steps = 1;
-    for (int64_t j = 0; j < columns; j += TMM_STEP) {
-        gather(copy, TMM_STEP, values + j * x->column_stride, x->row_stride, x->column_stride,
-               piece.rows, min64(TMM_STEP, columns), sizeof *copy);
-        prepare(to + j * panel->group * kernels->term_bytes, &piece);
+    piece.values = copy, piece.pitch = TMM_OUTER_GROUP / panel->group * TMM_STEP;
+    if (columns < TMM_STEP) memset(copy, 0, sizeof copy);
+    for (int64_t j = 0; j < columns; j += piece.pitch) {
+        const int64_t count = min64(piece.pitch, columns - j);
+        for (int64_t i = 0; is_changed && i < piece.rows; i++) {
+            const tmm_input_row input = {problem, panel->order, panel->batch,
+                                         panel->first_row + row + i, panel->norm_factors[row + i]};
+            tmm_read_input(copy + i * piece.pitch, &input, column + j, count);
+        }
+        if (!is_changed) {
+            gather(copy, piece.pitch, values + j * x->column_stride, x->row_stride,
+                   x->column_stride, piece.rows, count, sizeof *copy);
+        }
+        piece.steps = ceil_div(count, TMM_STEP);
+        prepare_steps(panel, &piece, row, column, j);
     }
 }
 

@@ -9,8 +9,9 @@
  */
 #include "cpu/common/gather.h"
 #include "cpu/common/transpose.h"
+#include "cpu/formats/format.h"
 #include "cpu/kernels/inline.h"
-#include "cpu/walks/multiply.h"
+#include "cpu/walks/walk.h"
 
 /* This much of x stays in the level 2 cache while every tile of a block passes. */
 #define RESIDENT_X_BYTES (256 * 1024)
@@ -19,15 +20,13 @@
 typedef struct walk {
     const tmm_panel *panel;
     const tmm_block *block;
-    const tmm_weight *packed;
-    tmm_layout layout;
+    const tmm_cpu_format *format;
     const uint8_t *weights; /* The block's first row. */
     int64_t row_bytes, step_bytes;
     int64_t tiles; /* Also how many rows apart a tile's rows are. */
     int64_t pace;  /* Of a fetcher that covers as many columns as are multiplied. */
-    bool is_strided;
-    const uint32_t *next_exception[TMM_ROW_BLOCK];
-    tmm_row_tile tile;
+    bool is_plain, is_strided;
+    tmm_row_tile *tile;
 } walk;
 
 /* The columns that a tile goes through before the next tile starts. */
@@ -45,38 +44,20 @@ static int64_t byte_offset(const walk *state, int64_t row, int64_t column) {
     return row * state->row_bytes + column / TMM_STEP * state->step_bytes;
 }
 
-static void start_lossless(walk *state, int64_t tile, int64_t column) {
-    const int64_t first = state->block->first;
-    const tmm_patterns *const patterns = packed_at(state->packed, state->layout.patterns);
-    const uint32_t *const starts = packed_at(state->packed, state->layout.starts);
-    const uint32_t *const exceptions = packed_at(state->packed, state->layout.exceptions);
-    for (int r = 0; r < TMM_TILE; r++) {
-        const int64_t row = row_of(state, tile, r);
-        const uint64_t positive = pattern_table(patterns[first + row]);
-        state->tile.tables[r][0] = positive;
-        state->tile.tables[r][1] = positive | UINT64_C(0x8080808080808080);
-        state->tile.exceptions[r] = (tmm_exceptions){
-            column == 0 ? exceptions + starts[first + row] : state->next_exception[row],
-            exceptions + starts[first + row + 1]};
-    }
+static void start_tile(const walk *state, int64_t tile, int64_t column) {
+    int64_t rows[TMM_TILE];
+    for (int r = 0; r < TMM_TILE; r++) rows[r] = state->block->first + row_of(state, tile, r);
+    state->format->start_tile(state->tile, &state->panel->problem->packed, rows, column);
 }
 
-static void find_scales(walk *state, int64_t tile, int64_t column) {
-    for (int r = 0; r < TMM_TILE; r++) {
-        const int64_t row = state->block->first + row_of(state, tile, r);
-        state->tile.scales[r] =
-            row_scales(state->packed, &state->layout, row) + column / TMM_SCALE_BLOCK;
-    }
-}
-
-static void gather_plain(walk *state, int64_t tile, int64_t column, int64_t columns) {
+static void gather_plain(const walk *state, int64_t tile, int64_t column, int64_t columns) {
     const tmm_operand *const weight = &state->panel->problem->weight;
     const int64_t rows = ceil_div(state->block->count - tile, state->tiles);
     for (int r = 0; r < TMM_TILE; r++) {
-        memset(state->tile.stage[r], 0, TMM_STEP * sizeof(uint16_t));
-        state->tile.rows[r] = (const uint8_t *)state->tile.stage[r < rows ? r : 0];
+        memset(state->tile->stage[r], 0, TMM_STEP * sizeof(uint16_t));
+        state->tile->rows[r] = (const uint8_t *)state->tile->stage[r < rows ? r : 0];
     }
-    gather(state->tile.stage, TMM_STAGE_PITCH,
+    gather(state->tile->stage, TMM_STAGE_PITCH,
            (const uint16_t *)state->weights + offset_of(weight, 0, tile, column),
            state->tiles * weight->row_stride, weight->column_stride, rows, columns,
            sizeof(uint16_t));
@@ -101,16 +82,16 @@ static void fetch_heads(const walk *state) {
     }
 }
 
-static void multiply_tile(walk *state, int64_t index, slab columns) {
+static void multiply_tile(const walk *state, int64_t index, slab columns) {
     const tmm_panel *const panel = state->panel;
-    tmm_row_tile *const tile = &state->tile;
+    tmm_row_tile *const tile = state->tile;
     float *const sums = state->block->sums;
-    if (tile->format == TMM_FORMAT_LOSSLESS) start_lossless(state, index, columns.first);
+    if (state->format->start_tile) start_tile(state, index, columns.first);
     for (int64_t column = columns.first; column < columns.end;) {
         const int64_t end = chunk_end(panel, column);
         tile->first_column = column;
         tile->steps = ceil_div(end - column, TMM_STEP);
-        if (state->is_strided || (tile->format == TMM_FORMAT_PLAIN && end - column < TMM_STEP)) {
+        if (state->is_strided || (state->is_plain && end - column < TMM_STEP)) {
             gather_plain(state, index, column, end - column);
         } else {
             for (int r = 0; r < TMM_TILE; r++) {
@@ -118,7 +99,6 @@ static void multiply_tile(walk *state, int64_t index, slab columns) {
                     state->weights + byte_offset(state, row_of(state, index, r), column);
             }
         }
-        if (state->packed->scaling == TMM_SCALE_PER_BLOCK) find_scales(state, index, column);
         uintptr_t next = next_chunk(state, index, end, columns);
         tile->fetcher = (tmm_fetcher){next, state->tiles * state->row_bytes, 0, state->pace};
         const char *const x = chunk_of_x(panel, column);
@@ -133,37 +113,31 @@ static void multiply_tile(walk *state, int64_t index, slab columns) {
         }
         column = end;
     }
-    if (tile->format != TMM_FORMAT_LOSSLESS) return;
-    for (int r = 0; r < TMM_TILE; r++) {
-        state->next_exception[row_of(state, index, r)] = tile->exceptions[r].next;
-    }
 }
 
 void tmm_walk_rows(const tmm_panel *panel, const tmm_block *block) {
     const tmm_problem *const problem = panel->problem;
     if (problem->k == 0) return;
-    walk state; /* Not zeroed as a whole: the stage is large. */
-    state.panel = panel;
-    state.block = block;
-    state.packed = &problem->packed;
-    state.tiles = ceil_div(block->count, TMM_TILE);
-    state.tile.format = problem->packed.format;
-    state.tile.scales[0] = NULL;
-    if (problem->packed.format == TMM_FORMAT_PLAIN) {
+    walk state = {.panel = panel,
+                  .block = block,
+                  .format = cpu_format_of(&problem->packed),
+                  .tiles = ceil_div(block->count, TMM_TILE),
+                  .is_plain = problem->packed.format == TMM_FORMAT_PLAIN,
+                  .tile = &block->room->row_tile};
+    state.step_bytes = encoded_bytes(TMM_STEP, state.format->encoding);
+    state.tile->encoding = state.format->encoding;
+    state.tile->scales[0] = NULL;
+    if (state.is_plain) {
         state.weights = (const uint8_t *)problem->weight.data +
                         offset_of(&problem->weight, panel->batch, block->first, 0) * 2;
         state.row_bytes = problem->weight.row_stride * 2;
-        state.step_bytes = TMM_STEP * 2;
     } else {
-        state.layout = layout_of(&problem->packed);
-        state.row_bytes = state.layout.row_bytes;
+        state.row_bytes = encoded_row_bytes(&problem->packed, state.format->encoding);
         state.weights = packed_at(&problem->packed, block->first * state.row_bytes);
-        state.step_bytes = state.row_bytes / ceil_div(problem->k, TMM_STEP);
     }
     fetch_heads(&state);
 
-    state.is_strided =
-        problem->packed.format == TMM_FORMAT_PLAIN && problem->weight.column_stride != 1;
+    state.is_strided = state.is_plain && problem->weight.column_stride != 1;
     const int64_t passes = panel->padded_rows / panel->group;
     state.pace =
         state.is_strided ? 0 : state.step_bytes * (TMM_LINE_COST / TMM_CACHE_LINE) / passes;
@@ -173,18 +147,6 @@ void tmm_walk_rows(const tmm_panel *panel, const tmm_block *block) {
     for (int64_t first = 0; first < problem->k; first += slab_width) {
         const slab columns = {first, min64(first + slab_width, problem->k)};
         for (int64_t tile = 0; tile < state.tiles; tile++) multiply_tile(&state, tile, columns);
-    }
-}
-
-static void apply_row_scales(float *line, const tmm_panel *panel, const tmm_block *block) {
-    const tmm_weight *const packed = &panel->problem->packed;
-    const tmm_layout layout = layout_of(packed);
-    const uint8_t *const has_nan = packed_at(packed, layout.has_nan + block->first);
-    for (int64_t j = 0; j < block->count; j++) {
-        float scale = 1.0F;
-        if (packed->scaling != TMM_SCALE_PER_BLOCK)
-            scale = *row_scales(packed, &layout, block->first + j);
-        line[j] = line[j] * panel->kernels->fp8_gain * (has_nan[j] ? NAN : scale);
     }
 }
 
@@ -210,12 +172,14 @@ static void gather_row_sums(float *line, const tmm_panel *panel, const tmm_block
     }
 }
 
-void tmm_collect_rows(tmm_lines lines, const tmm_panel *panel, const tmm_block *block,
-                      int64_t row) {
-    if (panel->walk == TMM_WALK_OUTER) transpose_outer_sums(lines, block, row);
+void tmm_collect_rows(tmm_lines lines, const tmm_panel *panel, const tmm_block *block, int64_t row,
+                      int64_t first) {
+    (void)first;
+    if (panel->walk == TMM_WALK_OUTER) {
+        transpose_outer_sums(lines, block, row);
+        return;
+    }
     for (int64_t i = 0; i < min64(TMM_LINES, panel->rows - row); i++) {
-        if (panel->walk == TMM_WALK_ROWS) gather_row_sums(lines[i], panel, block, row + i);
-        if (panel->problem->packed.format == TMM_FORMAT_FP8 && panel->problem->k > 0)
-            apply_row_scales(lines[i], panel, block);
+        gather_row_sums(lines[i], panel, block, row + i);
     }
 }

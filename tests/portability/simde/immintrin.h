@@ -3,12 +3,28 @@
 #include <simde/x86/avx512.h>
 #include <simde/x86/f16c.h>
 
-/* SIMDe 0.7 lacks these two. */
+/* SIMDe 0.7 lacks these. */
 #ifndef _mm512_cvtph_ps
 static inline __m512 _mm512_cvtph_ps(__m256i halves) {
     const __m256 parts[] = {_mm256_cvtph_ps(_mm256_castsi256_si128(halves)),
                             _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1))};
     return _mm512_loadu_ps(parts);
+}
+#endif
+
+#ifndef _mm512_cvtepu8_epi32
+static inline __m512i _mm512_cvtepu8_epi32(__m128i bytes) {
+    const __m256i parts[] = {_mm256_cvtepu8_epi32(bytes),
+                             _mm256_cvtepu8_epi32(_mm_srli_si128(bytes, 8))};
+    return _mm512_loadu_si512(parts);
+}
+#endif
+
+#ifndef _mm512_cvtepu16_epi32
+static inline __m512i _mm512_cvtepu16_epi32(__m256i words) {
+    const __m256i parts[] = {_mm256_cvtepu16_epi32(_mm256_castsi256_si128(words)),
+                             _mm256_cvtepu16_epi32(_mm256_extracti128_si256(words, 1))};
+    return _mm512_loadu_si512(parts);
 }
 #endif
 

@@ -1,0 +1,84 @@
+/* The codes and scales of a band become vectors with one weight row in each lane. */
+#ifndef TMM_CPU_KERNELS_BAND_DECODE_H
+#define TMM_CPU_KERNELS_BAND_DECODE_H
+
+#include "cpu/kernels/terms.h"
+
+/* Codes are decoded half a round at a time, which gives this many terms. */
+#define HALF_ROUND_TERMS (TMM_ROUND / 2 / COLUMNS_PER_TERM)
+
+/* The kinds of codes that have kernel instances of their own. */
+typedef enum code_kind { NIBBLES, NIBBLES_LESS_ZERO, BYTES } code_kind;
+
+INLINE int64_t round_bytes(code_kind kind) { return (kind == BYTES ? 2 : 1) * TMM_LINE_BYTES; }
+
+/* A whole number below 2^23, put into the mantissa of 2^23, is added to it. */
+INLINE floats plus_two_to_23(ints values) { return (floats)(values | 0x4B000000); }
+
+/* Zeros below 256, in the form that decode_half_round subtracts. */
+INLINE ints zeros_to_subtract(ints zeros, code_kind kind) {
+    if (kind == BYTES) return (ints)plus_two_to_23(zeros);
+#ifdef HAS_DOT
+    zeros |= zeros << 8;
+    return zeros | zeros << 16;
+#else
+    return (ints)(plus_two_to_23(zeros) - splat(0x1p23F));
+#endif
+}
+
+/* Every result is exact: a code less its zero has at most 8 significant bits, as bf16 has. */
+INLINE void decode_half_round(term *terms, const uint8_t *round, int half, code_kind kind,
+                              const nibble_table *table, ints zeros) {
+    if (kind == BYTES) {
+        const ints codes = (ints)load_words((const void *)(round + half * TMM_LINE_BYTES));
+        floats values[4];
+        UNROLLED for (int j = 0; j < 4; j++) {
+            values[j] = plus_two_to_23(codes >> 8 * j & 0xFF) - (floats)zeros;
+        }
+        UNROLLED for (int t = 0; t < HALF_ROUND_TERMS; t++) {
+#ifdef HAS_DOT
+            terms[t] = (term)((ints)values[2 * t] >> 16 | (ints)values[2 * t + 1]);
+#else
+            terms[t] = values[t];
+#endif
+        }
+        return;
+    }
+    const words codes = load_words((const void *)round);
+#ifdef HAS_DOT
+    if (kind == NIBBLES) look_up_nibbles(terms, codes, half, table);
+    if (kind == NIBBLES_LESS_ZERO) subtract_from_nibbles(terms, codes, half, (words)zeros);
+#else
+    words pairs[2];
+    look_up_nibbles(pairs, codes, half, table);
+    UNROLLED for (int t = 0; t < HALF_ROUND_TERMS; t++) {
+        terms[t] = (floats)(t % 2 ? (ints)pairs[t / 2] & 0xFFFF0000 : (ints)pairs[t / 2] << 16);
+        if (kind == NIBBLES_LESS_ZERO) terms[t] -= (floats)zeros;
+    }
+#endif
+}
+
+/* Code 0 is 2^-127 and code 255 is NaN: both need the mantissa's first bit. */
+INLINE floats widen_e8m0_lanes(ints codes) {
+    return (floats)(codes << 23 | ((ints)(((codes + 1) & 0xFE) == 0) & 0x400000));
+}
+
+INLINE floats widen_e4m3_lanes(ints codes) {
+    const ints magnitude = codes & 0x7F;
+    const floats normal = (floats)((magnitude << 20) + ((127 - 7) << 23));
+    /* A subnormal has no leading 1, and twice the scale that its exponent's bits say. */
+    const floats correction =
+        (floats)((ints)((codes & 0x78) == 0) & (ints)(normal - splat(0x1p-6F)));
+    return (floats)((ints)(normal + correction) | (ints)(magnitude == E4M3_NAN) | codes >> 7 << 31);
+}
+
+/* The scales or offsets of LANES rows, from row `first` of a band on. */
+INLINE floats load_scales(const uint8_t *scales, int first, tmm_dtype dtype) {
+    if (dtype == TMM_BF16) return (floats)(load_16_bit_lanes(scales + 2 * first) << 16);
+    if (dtype == TMM_F16) return load_f16_lanes(scales + 2 * first);
+    if (dtype == TMM_F8_E8M0FNU) return widen_e8m0_lanes(load_8_bit_lanes(scales + first));
+    if (dtype == TMM_F8_E4M3FN) return widen_e4m3_lanes(load_8_bit_lanes(scales + first));
+    return load_floats_at((const float *)scales + first);
+}
+
+#endif
