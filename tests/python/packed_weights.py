@@ -193,3 +193,57 @@ def random_weight(
         if act_order:
             parts["group_index"] = (torch.randperm(k, generator=generator) // size).int()
     return coded_weight(format, codes, device, **parts)
+
+
+def _variant(format, **options):
+    words = (
+        str(v).removeprefix("torch.") if type(v) is not bool else f"{k}={v}"
+        for k, v in options.items()
+    )
+    return pytest.param({"format": format, **options}, id="-".join([format, *words]))
+
+
+# Keywords for `random_weight`: every format with groups, and every value of each option once.
+GROUPED = [
+    *(_variant(name) for name, format in FORMATS.items() if format.has_groups),
+    _variant("int4", group_size=32, zero="integer", scale_dtype=torch.float16),
+    _variant("int4", group_size=64, zero="offset"),
+    _variant("int4", group_size=96, scale_dtype=torch.float32),
+    _variant("int4", group_size=-1, zero="integer"),
+    _variant("int4", group_size=256, zero="offset", scale_dtype=torch.float32),
+    _variant("int4", group_size=64, zero="integer", act_order=True),
+    _variant("int8", group_size=-1, scale_dtype=torch.float32),
+    _variant("int8", group_size=32, signed=False, scale_dtype=torch.float16),
+    _variant("int8", group_size=64, zero="integer"),
+    _variant("int8", group_size=160, zero="integer", signed=False),
+    _variant("int8", group_size=32, zero="offset", signed=False, scale_dtype=torch.float16),
+    _variant("int8", zero="offset", act_order=True),
+]
+UNGROUPED = [
+    *(_variant(name) for name, format in FORMATS.items() if not format.has_groups),
+    _variant("fp8", scaling="tensor"),
+    _variant("fp8", scaling="block"),
+]
+each_dtype = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
+
+
+def assert_same_values(a, b):
+    """Equal, or both NaN."""
+    torch.testing.assert_close(a, b, rtol=0, atol=0, equal_nan=True)
+
+
+def assert_holds(packed, weight):
+    """`packed` gives back the codes and parts of a `Weight`, and the values that they stand for."""
+    assert packed.shape == weight.values.shape
+    assert_same_bits(thinmm.unpack(packed), weight.codes)
+    for name in FORMATS[weight.format].parts:
+        given, kept = weight.parts.get(name), getattr(packed, name)
+        if given is None:
+            assert kept is None
+        elif kept is None:
+            assert name == "group_index"
+            assert torch.equal(given, given.sort().values)
+        else:
+            assert_same_bits(kept, given.expand(kept.shape))
+    if FORMATS[weight.format].is_lossy:
+        assert_same_values(thinmm.unpack(packed, dtype=torch.float32), weight.values.float())
