@@ -44,7 +44,7 @@ def tuning_table(document: dict[str, Any]) -> Table:
 
 
 def render(path: Path) -> str:
-    document = json.loads(path.read_text())
+    document = json.loads(path.read_bytes())
     run = document["run"]
     notes = [f"{run['hardware']}."]
     if document["format"] == tables.TABLE_FORMAT:

@@ -49,7 +49,8 @@ def test_rivals_are_compared_by_the_ratio_to_their_own_cublas(run_script, device
 def test_packing_reports_each_formats_bits(run_script, device):
     rows = run_script("packing", device, SHAPES={device: [(512, 1024)]})
     bits = {row["format"]: float(row["bits a weight"]) for row in rows}
-    assert 8 <= bits["fp8"] < 12 <= bits["lossless"] < 16 <= bits["tiled"]
+    assert 4.125 <= bits["int4, from codes"] == bits["int4, rounding"] < 4.25
+    assert 8 <= bits["fp8, rounding"] < 12 <= bits["lossless"] < 16 <= bits["tiled"]
 
 
 def test_real_weights_are_sampled_as_rows_of_n_and_measured(run_script, device, tmp_path):

@@ -7,7 +7,9 @@ import pytest
 import thinmm
 from thinmm._bench import machine
 from thinmm._bench.cpu_timer import CpuTimer
+from thinmm._bench.race import Race
 from thinmm._bench.workload import MODES
+from thinmm._formats import FORMATS
 from thinmm.cli import COMMANDS, main
 
 HOSTILE_NAME = "[red]é :smile: $x^{$ \x1b[2J"
@@ -91,7 +93,64 @@ def test_each_mode_calls_thinmm_as_its_name_says(monkeypatch):
     monkeypatch.setattr(thinmm, "linear", spy)
     assert command("bench", "--full", "--m", "1", "--match", "first") == 0
     plain = {("plain",), ("plain", "static_weight"), ("plain", "batch_invariant", "static_weight")}
-    assert calls == plain | {("tiled",), ("lossless",), ("fp8",)}
+    assert calls == plain | {(name,) for name in FORMATS}
+
+
+@pytest.mark.parametrize(
+    ("mode", "group_size", "bytes_a_group"),
+    [
+        ("int4", 128, 66),
+        ("int4-zeros", 128, 67),
+        ("int4-g32", 32, 18),
+        ("int8", 128, 130),
+        ("mxfp4", 32, 17),
+    ],
+)
+def test_the_floor_of_a_format_with_groups_counts_its_codes_and_scales(
+    mode, group_size, bytes_a_group
+):
+    assert (
+        command("bench", "--m", "1", "--match", "first", "--modes", mode, "--json", "out.json") == 0
+    )
+    assert saved()["cases"][0]["packed_bytes"] == {mode: 256 * 512 // group_size * bytes_a_group}
+
+
+RIVALS = """
+import torch
+from thinmm._bench.workload import Contender
+
+def dense(batch, bias=True):
+    weight, shift = batch.workload.weight, batch.workload.bias if bias else None
+    if len(weight) % 2 == 0:
+        call = lambda w: torch.nn.functional.linear(batch.x, w, shift)
+        return Contender(call, batch.workload.replicate(weight.clone), batch.reference(), False)
+
+RIVALS = {"tiled:dense": dense, "tiled:wrong": lambda b: dense(b, False), "int4:unused": None}
+"""
+
+
+def test_a_script_adds_rivals_which_are_checked_and_compared_with_their_mode(
+    device, tmp_path, capsys
+):
+    (tmp_path / "rivals.py").write_text(RIVALS, "utf-8-sig")
+    words = ["--m", "4", "--modes", "tiled", "--rivals", "rivals.py", "--json", "out.json"]
+    assert command("bench", *words, device=device) == 1
+    even, odd = saved()["cases"]
+    assert list(even["failures"]) == ["tiled:wrong"]
+    assert [name for name in (*even["us"], *odd["us"]) if ":" in name] == ["tiled:dense"]
+    table = capsys.readouterr().out.split("fastest rival")[1]
+    assert f"{even['us']['tiled:dense'] / even['us']['tiled']:.2f}" in table
+
+
+def test_match_takes_a_list():
+    assert command("bench", "--m", "1", "--match", "smile, FIRST,", "--json", "out.json") == 0
+    assert len(saved()["cases"]) == 2
+
+
+def test_version_is_printed(capsys):
+    with pytest.raises(SystemExit) as stop:
+        main(["--version"])
+    assert (stop.value.code, capsys.readouterr().out) == (0, f"thinmm {thinmm.__version__}\n")
 
 
 def test_a_wrong_result_is_reported_and_not_timed(device, monkeypatch, capsys):
@@ -152,7 +211,8 @@ def test_saved_results_are_shown_filtered_and_plotted_without_measuring(tmp_path
 
 def test_without_pytorch_and_in_an_ascii_locale_it_runs_against_the_floor(tmp_path):
     (tmp_path / "shapes.csv").write_text("layer,n,k,bias\ncafé,1024,2048,1\n", "utf-8")
-    words = "bench --shapes shapes.csv --m 2 --modes default,fp8 --rounds 1 --json out.json"
+    words = "bench --shapes shapes.csv --m 2 --rounds 1 --json out.json"
+    words += " --modes default,fp8,int4-zeros,nvfp4"
     program = "import sys; sys.modules['torch'] = None; import runpy; runpy.run_module('thinmm')"
     done = subprocess.run(
         [sys.executable, "-c", program, *words.split()],
@@ -163,7 +223,7 @@ def test_without_pytorch_and_in_an_ascii_locale_it_runs_against_the_floor(tmp_pa
     assert done.returncode == 0, done.stderr
     assert "caf\\xe9" in done.stdout
     assert "Share of the floor" in done.stdout
-    assert set(saved()["cases"][0]["us"]) == {"default", "fp8"}
+    assert set(saved()["cases"][0]["us"]) == {"default", "fp8", "int4-zeros", "nvfp4"}
 
 
 @pytest.mark.parametrize(
@@ -177,6 +237,8 @@ def test_without_pytorch_and_in_an_ascii_locale_it_runs_against_the_floor(tmp_pa
         ("--json shapes.csv", "would replace shapes.csv"),
         ("--plot chart.txt", "end the name with .png"),
         ("--shapes missing.csv", "cannot read missing.csv"),
+        ("--rivals missing.py", "cannot read missing.py"),
+        ("--rivals /dev/null", "does not define RIVALS"),
         ("--shapes huge.csv", "GB is free on cpu"),
     ],
 )
@@ -213,7 +275,29 @@ def test_tune_times_every_tactic_and_its_file_selects_the_fastest(device):
         plan = thinmm.plan_linear(x, weight, bias)
         assert (case["default"], set(case["us"])) == (plan.tactic, set(plan.tactics))
         assert thinmm.load_tuning("tuning")
-        assert case["us"][thinmm.plan_linear(x, weight, bias).tactic] == min(case["us"].values())
+        assert case["us"][case["best"]] == min(case["us"].values())
+        wanted = case["best"] if case["beats_default"] else case["default"]
+        assert thinmm.plan_linear(x, weight, bias).tactic == wanted
         ratios.append(case["us"][plan.tactic] / min(case["us"].values()))
     (summary,) = report["summary"]
     assert summary["default_over_best"] == pytest.approx((ratios[0] * ratios[1]) ** 0.5, abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("rematches", "is_saved"),
+    [([9, 9.5, 9.8], True), ([9, 10.2, 9], False), ([9.95, 9.95, 9.95], False)],
+)
+def test_tune_saves_only_a_gain_that_stands_out_from_the_noise(
+    rematches, is_saved, monkeypatch, tmp_path
+):
+    """The reference kernel is never the default, and here has luck in the first two races."""
+    times = iter([5, 5, *rematches])
+
+    def microseconds(race, rounds, only=None):
+        lucky = next(times)
+        return {name: lucky if "reference" in name else 10 for name in only or race._jobs}
+
+    monkeypatch.setattr(Race, "microseconds", microseconds)
+    assert command("tune", "--m", "1", "--match", "first", "-o", "tuning") == 0
+    assert ("reference" in (tmp_path / "tuning").read_text()) == is_saved
+    assert thinmm.load_tuning("tuning")

@@ -133,6 +133,26 @@ def test_sglang_messages_resolve(printed, name):
     assert {thinmm.explain(paste(printed)).name for paste in PASTES.values()} == {name}
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "ImportError: cannot import name 'x' from 'y'",
+        "OSError: cannot write mode RGBA as JPEG",
+        "TypeError: Cannot read properties of undefined\n    at main (app.js:12:3)",
+        "ValueError: padding cannot be negative, so pass a larger size",
+        "RuntimeError: input has dtype int64, and cannot pass through autograd",
+    ],
+)
+def test_another_librarys_message_gets_no_record_for_a_few_common_words(text):
+    with pytest.raises(LookupError) as raised:
+        thinmm.explain(text)
+    assert raised.value.code == "TMM0003"
+
+
+def test_a_file_that_cannot_be_read_is_found_by_the_start_of_its_message():
+    assert thinmm.explain("cannot read shapes.csv: No such file or directory").code == "TMM0601"
+
+
 def test_the_last_of_several_errors_counts():
     first = "".join(traceback.format_exception(error("NULL_ARGUMENT", argument="x")))
     assert thinmm.explain(f"{first}\nDuring handling:\n{NO_MEMORY}").code == "TMM0002"

@@ -1,10 +1,14 @@
 """Calls with many rows go to PyTorch's own GEMM, and keep their meaning there."""
 
+import types
+
+import numpy as np
 import pytest
 import thinmm
 import torch
-from packed_weights import MOST_PACKED_ROWS
+from packed_weights import GROUPED, MOST_PACKED_ROWS, random_weight
 from reference import Guarded, assert_close, assert_exact, expected, normal, small_integers
+from thinmm import _hooks
 from thinmm._torch import many_rows
 
 M, N, K = MOST_PACKED_ROWS + 4, 40, 256
@@ -123,6 +127,40 @@ def test_fp8_scales_never_round_the_weight(scale_shape, count, device, gemms):
     values = codes.double() * scale.double().repeat_interleave(K // scale_shape[1], 1)
     assert_close(thinmm.linear(x, packed, out_dtype=torch.float32), expected(x, values))
     assert len(gemms) == count
+
+
+@pytest.mark.parametrize("variant", GROUPED)
+def test_a_weight_with_groups_is_rounded_to_the_dtype_of_x_unless_rows_must_be_invariant(
+    variant, device, gemms
+):
+    weight, x = random_weight(n=N, k=K, device=device, **variant), normal(M, K, device=device)
+    result = thinmm.linear(x, weight.packed, out_dtype=torch.float32)
+    assert_close(result, expected(x, weight.values.float().bfloat16()))
+    result = thinmm.linear(x, weight.packed, out_dtype=torch.float32, batch_invariant=True)
+    assert_close(result, expected(x, weight.values, magnitudes=weight.magnitudes))
+    assert len(gemms) == 1
+
+
+@pytest.mark.parametrize("activation", ["relu2", "swiglu_oai", "swiglu_clamp", "situ"])
+def test_the_norm_and_an_interleaved_gate_keep_their_meaning(activation, device, gemms):
+    x, weight, norm = (normal(*shape, device=device) for shape in [(M, K), (N, K), (K,)])
+    options = {"norm": norm, "norm_offset": 1.0, "activation": activation, "gate": "interleaved"}
+    assert_close(thinmm.linear(x, weight / 4, **options), expected(x, weight / 4, **options))
+    assert len(gemms) == 1
+
+
+def test_any_frameworks_adapter_can_take_many_rows_and_refused_calls(monkeypatch):
+    def many_rows(name, call):
+        return NotImplemented if call.activation else (name, len(call.x))
+
+    hooks = types.SimpleNamespace(many_rows=many_rows, take_refused=lambda _, call: call.x.dtype)
+    monkeypatch.setattr(_hooks, "_module_of", {"numpy": hooks}.get)
+    x, weight = np.ones((M, K), np.float16), np.ones((N, K), np.float16)
+    for each in (weight, thinmm.pack(weight)):
+        assert thinmm.linear(x, each) == ("linear", M)
+    assert thinmm.linear(x, weight, activation="relu").shape == (M, N)
+    assert thinmm.linear(x[:128], weight).shape == (128, N)
+    assert thinmm.linear(x.astype(np.float32), weight) == np.float32
 
 
 def test_few_rows_invariant_mode_and_a_forced_tactic_stay_with_thinmm(device, gemms):

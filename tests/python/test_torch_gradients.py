@@ -3,16 +3,29 @@
 import pytest
 import thinmm
 import torch
-from reference import ACTIVATIONS, normal
+from packed_weights import random_weight
+from reference import ACTIVATIONS, GATED_ACTIVATIONS, gate_factors, normal, rms_norm
+from thinmm._formats import FORMATS
 
 N, K = 12, 32
-EPILOGUES = [(activation, gate) for activation in ACTIVATIONS for gate in (None, "halves")]
+# Limits that some of the sums exceed.
+CONSTANTS = {"swiglu_oai": (1.5, 1.2), "swiglu_clamp": (1.5,), "situ": (1.0, 2.0)}
+EPILOGUES = [
+    *((activation, gate) for activation in ACTIVATIONS for gate in (None, "halves")),
+    *((activation, "interleaved") for activation in ("silu", *GATED_ACTIVATIONS)),
+]
 
 
-def formula(x, weight, bias=None, *, activation=None, gate=None, residual=None):
+def formula(x, weight, bias=None, *, activation=None, gate=None, residual=None, **options):
+    if "norm" in options:
+        x = rms_norm(x, options["norm"], options["norm_eps"], options["norm_offset"])
     value = x @ weight.mT + (0 if bias is None else bias)
-    value, up = value.tensor_split(2, -1) if gate else (value, 1)
-    return ACTIVATIONS[activation](value) * up + (0 if residual is None else residual)
+    value, up = gate_factors(value, gate) if gate else (value, 1)
+    if activation in GATED_ACTIVATIONS:
+        value, up = GATED_ACTIVATIONS[activation](value, up, *options["activation_constants"])
+    else:
+        value = ACTIVATIONS[activation](value)
+    return value * up + (0 if residual is None else residual)
 
 
 def assert_near(actual, wanted):
@@ -37,7 +50,13 @@ def assert_same_gradients(ours, theirs, operands):
 def layer_and_operands(activation, gate, device="cpu"):
     def layer(multiply):
         return lambda x, weight, bias, residual: multiply(
-            x, weight, bias, residual=residual, activation=activation, gate=gate
+            x,
+            weight,
+            bias,
+            residual=residual,
+            activation=activation,
+            gate=gate,
+            activation_constants=CONSTANTS.get(activation),
         )
 
     shapes = [(2, 3, K), (N, K), (N,), (2, 3, N // 2 if gate else N)]
@@ -59,8 +78,34 @@ def test_forward_mode_agrees(activation, gate):
     assert_near(actual, torch.func.jvp(layer(formula), *wide)[1])
 
 
+def normed(multiply):
+    return lambda x, weight, norm: multiply(x, weight, norm=norm, norm_eps=0.25, norm_offset=1.0)
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_gradients_pass_through_the_norm_and_reach_its_weight(is_compiled, device):
+    operands = [normal(*shape, device=device) for shape in [(2, 3, K), (N, K), (K,)]]
+    ours = normed(thinmm.linear)
+    if is_compiled:
+        ours = torch.compile(ours, fullgraph=True, backend="aot_eager", dynamic=True)
+    assert_same_gradients(ours, normed(formula), operands)
+    x, weight, norm = operands
+    assert_same_gradients(
+        lambda norm: ours(x, weight, norm),
+        lambda norm: normed(formula)(x.double(), weight.double(), norm),
+        [norm.float()],
+    )
+
+
+def test_forward_mode_passes_through_the_norm():
+    operands, changes = ([normal(*s, seed=i) for s in [(3, K), (N, K), (K,)]] for i in (0, 1))
+    _, actual = torch.func.jvp(normed(thinmm.linear), tuple(operands), tuple(changes))
+    wide = [tuple(each.double() for each in group) for group in (operands, changes)]
+    assert_near(actual, torch.func.jvp(normed(formula), *wide)[1])
+
+
 def test_compiled_gradients_agree(device):
-    layer, operands = layer_and_operands("silu", "halves", device)
+    layer, operands = layer_and_operands("swiglu_oai", "interleaved", device)
     ours = torch.compile(layer(thinmm.linear), fullgraph=True, backend="aot_eager", dynamic=True)
     assert_same_gradients(ours, layer(formula), operands)
 
@@ -84,10 +129,10 @@ def test_gradients_of_a_vector_of_no_rows_and_of_many(rows, device):
     assert_same_gradients(thinmm.linear, formula, operands)
 
 
-@pytest.mark.parametrize("format", ["tiled", "lossless", "fp8"])
+@pytest.mark.parametrize("format", FORMATS)
 def test_gradients_pass_through_a_packed_weight(format, device):
-    packed = thinmm.pack(normal(N, K, device=device), format, quantize=format == "fp8")
-    values = thinmm.unpack(packed, dtype=torch.float32 if format == "fp8" else None).double()
+    weight = random_weight(format, N, K, device)
+    packed, values = weight.packed, weight.values
     assert_same_gradients(
         lambda x, bias: thinmm.linear(x, packed, bias, activation="gelu"),
         lambda x, bias: formula(x, values, bias, activation="gelu"),

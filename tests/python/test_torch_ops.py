@@ -1,5 +1,6 @@
 """The custom ops: opcheck, torch.compile, and what else PyTorch does with an operator."""
 
+import inspect
 import subprocess
 import sys
 
@@ -106,7 +107,12 @@ def test_every_option_reaches_the_kernel_from_compiled_code(dynamic, device, ker
     x, bias = normal(3, K, device=device), normal(N, device=device, dtype=torch.float32)
     weight = torch.nn.Parameter(normal(N, K, device=device), requires_grad=False)
     options = {
-        **EPILOGUE,
+        "activation": "situ",
+        "activation_constants": (None, 3),
+        "gate": "interleaved",
+        "norm": normal(K, device=device),
+        "norm_eps": 0.5,
+        "norm_offset": 1,
         "residual": normal(3, N // 2, device=device),
         "out_dtype": "float32",
         "static_weight": True,
@@ -120,6 +126,28 @@ def test_every_option_reaches_the_kernel_from_compiled_code(dynamic, device, ker
     (call,) = kernel_calls
     for name in ("static_weight", "batch_invariant", "pdl", "tactic"):
         assert call[name] == options[name]
+
+
+def test_every_argument_is_declared_once_in_the_call():
+    for function in (thinmm.linear, thinmm.matmul):
+        _, _, *parameters = inspect.signature(function).parameters.values()
+        assert {each.name: each.default for each in parameters} == Call._field_defaults
+
+
+def test_a_program_exported_before_the_newer_options_still_calls_the_ops():
+    x, weight, out = small_integers(2, K), small_integers(N, K), torch.zeros(2, N)
+    older = (x, weight, None, None, None, None, "relu", None, False, False, True, None)
+    torch.ops.thinmm.linear_out(*older, out)
+    for result in (out, torch.ops.thinmm.linear(*older)):
+        assert_exact(result, expected(x, weight, activation="relu"))
+
+
+def test_compiled_code_multiplies_by_a_weight_with_groups(device):
+    weight = random_weight("int4", N, 2 * K, device, zero="integer", group_size=32, act_order=True)
+    x, packed = normal(3, 2 * K, device=device), weight.packed
+    result, codes = compiled(lambda x: (thinmm.linear(x, packed), thinmm.unpack(packed)))(x)
+    assert_close(result, expected(x, weight.values))
+    assert torch.equal(codes, weight.codes)
 
 
 def test_compiled_matmul_broadcasts(device):

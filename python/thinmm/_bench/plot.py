@@ -13,17 +13,14 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 from thinmm._bench import files
 from thinmm._bench.results import Case, Results
 from thinmm._bench.summary import m_groups, modes_of, protocols_of
+from thinmm._bench.workload import MODES
 from thinmm._errors import error
 
 # Okabe and Ito's colours, which readers with colour blindness can tell apart.
-_STYLES = {
-    "default": ("#56B4E9", "o"),
-    "static": ("#0072B2", "s"),
-    "invariant": ("#CC79A7", "v"),
-    "tiled": ("#009E73", "P"),
-    "lossless": ("#D55E00", "D"),
-    "fp8": ("#E69F00", "^"),
-}
+_COLOURS = ["#56B4E9", "#0072B2", "#CC79A7", "#009E73", "#D55E00", "#E69F00", "#000000"]
+_STYLES = dict(
+    zip(MODES, zip(itertools.cycle(_COLOURS), itertools.cycle("osvPD^*X<>hp")), strict=False)
+)
 
 
 def check_target(path: Path) -> None:
@@ -55,6 +52,7 @@ def draw(results: Results) -> Figure:
         axes.set_xlabel(f"weight in {results.dtype}, MB", parse_math=False)
         axes.set_ylabel("speed-up" if results.peer else "share of the floor")
         axes.label_outer()
+    _place_ticks(grid.flat[0])
     figure.suptitle(
         f"thinmm against {results.peer or 'the memory floor'}, one point a layer\n"
         f"{results.run['hardware']}",
@@ -62,6 +60,13 @@ def draw(results: Results) -> Figure:
         parse_math=False,
     )
     return figure
+
+
+def _place_ticks(axes: Axes) -> None:
+    """As many as can be read: a CPU's speed-ups can span a hundredfold, and its sizes under ten."""
+    (left, right), (bottom, top) = axes.get_xlim(), axes.get_ylim()
+    axes.xaxis.set_major_locator(LogLocator(subs=(1,) if right / left > 300 else (1, 2, 5)))
+    axes.yaxis.set_major_locator(LogLocator(base=2, subs=(1,) if top / bottom > 12 else (1, 1.5)))
 
 
 def _draw_panel(axes: Axes, results: Results, cases: list[Case]) -> None:
@@ -88,7 +93,6 @@ def _draw_panel(axes: Axes, results: Results, cases: list[Case]) -> None:
         )
     axes.axhline(1, color="black", linewidth=0.9)
     axes.set(xscale="log", yscale="log", axisbelow=True)
-    axes.yaxis.set_major_locator(LogLocator(base=2, subs=(1, 1.5)))
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:.4g}"))
         axis.set_minor_formatter(NullFormatter())

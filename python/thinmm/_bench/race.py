@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 
-from thinmm._bench.results import Case
+from thinmm._bench.results import Case, rival_mode
+from thinmm._bench.rivals import Rivals
 from thinmm._bench.timer import Job, Timer
 from thinmm._bench.workload import Batch, Contender, Workload
 from thinmm._errors import Error
@@ -12,14 +13,17 @@ from thinmm._errors import Error
 class Race:
     """A contender that fails is noted and left out, so that it does not cost the rest of a run."""
 
-    def __init__(self, timer: Timer, entries: Mapping[str, Callable[[], Contender]], protocol: str):
+    def __init__(
+        self, timer: Timer, entries: Mapping[str, Callable[[], Contender | None]], protocol: str
+    ):
         self._timer = timer
         # A wrong contender's job stays too: dropping a graph may free cuBLAS's workspace.
         self._jobs: dict[str, Job] = {}
         self.failures: dict[str, str] = {}
         for name, entry in entries.items():
             try:
-                self._enter(name, entry(), protocol)
+                if contender := entry():
+                    self._enter(name, contender, protocol)
             except Error as failure:
                 self.failures[name] = f"{failure.code}: {failure}"
 
@@ -44,12 +48,20 @@ def measure_modes(
     modes: Sequence[str],
     protocols: Sequence[str],
     rounds: int,
+    rivals: Rivals | None = None,
 ) -> Iterator[Case]:
-    machine = workload.machine
+    machine, largest = workload.machine, Batch(workload, max(ms))
     for m in ms:
-        batch = Batch(workload, m)
-        entries = {name: partial(batch.peer, name) for name in machine.peers}
+        batch = largest.first_rows(m)
+        entries: dict[str, Callable[[], Contender | None]] = {
+            name: partial(batch.peer, name) for name in machine.peers
+        }
         entries |= {mode: partial(batch.thinmm, mode) for mode in modes}
+        entries |= {
+            name: partial(rival, batch)
+            for name, rival in (rivals or {}).items()
+            if rival_mode(name) in modes
+        }
         for protocol in protocols:
             race = Race(machine.timer, entries, protocol)
             times, failures = race.microseconds(rounds), race.failures

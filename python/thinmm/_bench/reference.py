@@ -1,6 +1,8 @@
 """The float64 result that every contender must match before it is timed."""
 
+import copy
 import math
+from typing import Protocol
 
 from thinmm._bench.arrays import Array, Arrays
 
@@ -8,11 +10,15 @@ _UNIT_ROUNDOFF = {"bfloat16": 2.0**-8, "float16": 2.0**-11}
 _CHUNK_VALUES = 2**25
 
 
+class Check(Protocol):
+    def wrong_values(self, result: Array, *, rounds_once: bool) -> int: ...
+
+
 class Reference:
     def __init__(
         self, arrays: Arrays, dtype: str, x: Array, weight: Array, scale: Array, bias: Array
     ):
-        """`scale` (of fp8 codes, [n, 1]) and `bias` may be None."""
+        """`weight` need only give slices of rows. Its `scale`, [n, 1], and `bias` may be None."""
         self._arrays, self._roundoff = arrays, _UNIT_ROUNDOFF[dtype]
         n, self._k = weight.shape
         x = arrays.cast(x, "float64")
@@ -32,6 +38,12 @@ class Reference:
         if bias is not None:
             self._expected += arrays.cast(bias, "float64")
             self._magnitude += abs(arrays.cast(bias, "float64"))
+
+    def first_rows(self, m: int) -> "Reference":
+        """The reference for `x[:m]`."""
+        part = copy.copy(self)
+        part._expected, part._magnitude = self._expected[:m], self._magnitude[:m]
+        return part
 
     def wrong_values(self, result: Array, *, rounds_once: bool) -> int:
         """Counts values beyond fp32 summation and one rounding; NaN is always wrong.

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -15,24 +15,34 @@ _FORMAT = "thinmm-bench-1"
 _MAX_FILE_BYTES = 100_000_000
 
 
+def rival_mode(name: str) -> str | None:
+    """For another library's kernel, such as "int4:Marlin", the mode that it competes with."""
+    mode, colon, _ = name.partition(":")
+    return mode if colon else None
+
+
 @dataclass(frozen=True)
 class Case:
     layer: Layer
     m: int
     protocol: str
     read_gb_per_s: float  # The floor's.
-    us: dict[str, float]  # By peer and mode.
+    us: dict[str, float]  # By peer, mode and rival.
     packed_bytes: dict[str, int] = field(default_factory=dict)
     failures: dict[str, str] = field(default_factory=dict)
 
     @property
     def modes(self) -> list[str]:
-        return [name for name in self.us if name not in PEERS]
+        return [name for name in self.us if name not in PEERS and not rival_mode(name)]
 
     @property
     def peer_us(self) -> float | None:
         """The faster peer's time."""
         return min((self.us[name] for name in PEERS if name in self.us), default=None)
+
+    def rival_us(self, mode: str) -> float | None:
+        """The time of the mode's fastest rival."""
+        return min((t for name, t in self.us.items() if rival_mode(name) == mode), default=None)
 
     def bytes_moved(self, mode: str) -> int:
         layer = self.layer
@@ -86,8 +96,8 @@ def json_lines(document: Mapping[str, object]) -> str:
 
 
 def _row(case: Case) -> dict[str, object]:
-    row = asdict(case)
-    return dict(row.pop("layer")) | {key: value for key, value in row.items() if value != {}}
+    row = dict(vars(case))
+    return vars(row.pop("layer")) | {key: value for key, value in row.items() if value != {}}
 
 
 def load_results(path: Path) -> Results:

@@ -1,6 +1,7 @@
 """Results as rows of text, for the terminal and for Markdown."""
 
 import itertools
+from statistics import geometric_mean
 from typing import NamedTuple
 
 from thinmm._bench.layers import SIZES
@@ -59,6 +60,29 @@ def summary_tables(results: Results) -> list[Table]:
         header = ["M", "mode", *sizes, *(["floor"] if results.peer else [])]
         tables.append(Table(f"{figure}, {protocol}", header, rows, text_columns=2))
     return tables
+
+
+def rival_table(results: Results) -> Table:
+    ratios: dict[tuple[str, str, int], list[float]] = {}
+    for case in results.cases:
+        for mode in case.modes:
+            if rival_us := case.rival_us(mode):
+                ratios.setdefault((mode, case.protocol, case.m), []).append(
+                    rival_us / case.us[mode]
+                )
+    rows = [
+        [
+            mode,
+            protocol,
+            str(m),
+            str(len(found)),
+            f"{geometric_mean(found):.2f}",
+            f"{min(found):.2f}",
+        ]
+        for (mode, protocol, m), found in sorted(ratios.items())
+    ]
+    header = ["mode", "protocol", "M", "cases", "geometric mean", "worst"]
+    return Table("Speed-up over the fastest rival of each case", header, rows, text_columns=2)
 
 
 def _cell(group: Group) -> str:

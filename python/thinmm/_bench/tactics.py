@@ -10,6 +10,8 @@ from thinmm._bench.race import Race
 from thinmm._bench.workload import MODES, Batch, Workload
 
 _HOPELESS = 2  # A tactic this many times slower than the best in one round gets no more rounds.
+_REMATCHES = 3
+_LEAST_GAIN = 1.01
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,7 @@ class Trial:
     us: dict[str, float]  # By tactic.
     peer_us: dict[str, float]
     failures: dict[str, str]
+    beats_default: bool  # Whether the best tactic's gain is more than noise.
 
     @property
     def best(self) -> str | None:
@@ -40,8 +43,9 @@ def measure_tactics(
     protocols: Sequence[str],
     rounds: int,
 ) -> Iterator[Trial]:
+    largest = Batch(workload, max(ms))
     for m in ms:
-        batch = Batch(workload, m)
+        batch = largest.first_rows(m)
         for mode in modes:
             for protocol in protocols:
                 yield _trial(workload, batch, mode, protocol, rounds)
@@ -58,4 +62,17 @@ def _trial(workload: Workload, batch: Batch, mode: str, protocol: str, rounds: i
     finalists = [name for name in us if us[name] <= cutoff or name in (plan.tactic, *peers)]
     us |= race.microseconds(rounds, only=finalists)
     peer_us = {name: us.pop(name) for name in peers if name in us}
-    return Trial(workload.layer, len(batch.x), mode, protocol, plan, us, peer_us, race.failures)
+    best = min(us, key=us.__getitem__, default=None)
+    is_gain = best is not None and _wins_again(race, best, str(plan.tactic), rounds)
+    m = len(batch.x)
+    return Trial(workload.layer, m, mode, protocol, plan, us, peer_us, race.failures, is_gain)
+
+
+def _wins_again(race: Race, best: str, default: str, rounds: int) -> bool:
+    """The least of many times is partly luck, so the best must win new races, and win them clearly:
+    its slowest against the default's fastest.
+    """
+    if best == default or default in race.failures:
+        return best != default
+    times = [race.microseconds(rounds, only=[best, default]) for _ in range(_REMATCHES)]
+    return max(us[best] for us in times) * _LEAST_GAIN < min(us[default] for us in times)

@@ -10,6 +10,7 @@ from thinmm._errors import Error, code_of, error
 SEARCHED_CHARACTERS = 1 << 20  # From the end, where a log has its error.
 NEAREST_COUNT = 3
 GRAM = 4
+FEWEST_TELLING_LETTERS = 12
 
 # A colour code, with its escape character real or spelled out as logs and pagers do.
 COLOUR = r"(?:\x1b|\^\[|\\x1b|\\u001b|\\033|\\e|#033|ESC)\[[0-9;]*[A-Za-z]"
@@ -71,8 +72,8 @@ def _last_mentioned(text: str) -> Explanation | None:
 
 
 def _letters(text: str) -> str:
-    """Drops what wrapping, quoting and boxes change: all but letters, digits and line breaks."""
-    lines = (re.sub(r"[^a-z0-9]+", "", line) for line in text.lower().splitlines())
+    """Drops what wrapping, quoting and boxes change: all but letters, digits, `:;` and breaks."""
+    lines = (re.sub(r"[^a-z0-9:;]+", "", line) for line in text.lower().splitlines())
     return "\n".join(filter(None, lines))
 
 
@@ -84,6 +85,8 @@ def _literal_pieces(template: str) -> list[str]:
 def _last_end(pieces: list[str], letters: str) -> int:
     """Returns where the last occurrence of all the pieces, in order, ends; 0 for none."""
     patterns = [re.compile(LINE_BREAK.join(piece)) for piece in pieces]
+    if len(pieces) > 1 and sum(map(len, pieces)) < FEWEST_TELLING_LETTERS:
+        patterns = [re.compile(".{1,500}?".join(pieces))]  # Such words are all over a long log.
     end = 0
     while patterns:
         position = end

@@ -11,6 +11,7 @@ import os
 import sys
 from collections.abc import Sequence
 
+from thinmm import _core
 from thinmm._errors import Error
 from thinmm.cli._terminal import print_error
 
@@ -27,6 +28,7 @@ def parser(chosen: str | None) -> argparse.ArgumentParser:
     root = argparse.ArgumentParser(
         prog="thinmm", description="Fast matrix multiplication for LLM decoding."
     )
+    root.add_argument("--version", action="version", version=f"thinmm {_core.version}")
     commands = root.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name, summary in COMMANDS.items():
         command = commands.add_parser(

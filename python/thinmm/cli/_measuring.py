@@ -60,7 +60,9 @@ def add_arguments(parser: argparse.ArgumentParser, modes: Sequence[str]) -> None
         "--model", metavar="NAME_OR_CONFIG", help="a Hugging Face name, folder or config.json"
     )
     layers.add_argument("--tp", type=count(1024), metavar="N", help="split --model over N ranks")
-    layers.add_argument("--match", metavar="TEXT", help="only layers with this in their name")
+    layers.add_argument(
+        "--match", metavar="LIST", help="only layers with one of these in their name"
+    )
     layers.add_argument(
         "--sizes",
         type=_names(SIZES),
@@ -143,7 +145,8 @@ def choose_layers(args: argparse.Namespace, default: str) -> list[Layer]:
 
 def is_wanted(args: argparse.Namespace, layer: Layer) -> bool:
     wanted = unicodedata.normalize("NFC", args.match or "").lower()
-    return wanted in layer.name.lower() and layer.size in (args.sizes or SIZES)
+    words = [word.strip() for word in wanted.split(",") if word.strip()] or [""]
+    return any(word in layer.name.lower() for word in words) and layer.size in (args.sizes or SIZES)
 
 
 @contextlib.contextmanager

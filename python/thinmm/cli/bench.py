@@ -8,7 +8,8 @@ from pathlib import Path
 from thinmm._bench import provenance, tables
 from thinmm._bench.machine import Machine, has_torch
 from thinmm._bench.race import measure_modes
-from thinmm._bench.results import PEERS, Results, load_results
+from thinmm._bench.results import PEERS, Results, load_results, rival_mode
+from thinmm._bench.rivals import load_rivals
 from thinmm._bench.summary import summarise
 from thinmm._bench.workload import MODES, Workload, check_memory
 from thinmm._errors import error
@@ -27,6 +28,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the whole suite, six M, and every mode and protocol, unless other options narrow it",
     )
     _measuring.add_arguments(parser, list(MODES))
+    parser.add_argument(
+        "--rivals",
+        type=Path,
+        metavar="SCRIPT",
+        help="run this Python file, and time its kernels too",
+    )
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw a chart: .png, .svg, .pdf")
     parser.add_argument("--cases", action="store_true", help="list the cases of a long run too")
     parser.add_argument(
@@ -39,7 +46,7 @@ def run(args: argparse.Namespace) -> int:
     if args.decode:
         return _decode.run(args)
     _decode.refuse_its_options(args)
-    _measuring.check_outputs(args, reads=args.load, writes=args.plot)
+    _measuring.check_outputs(args, reads=args.load or args.rivals, writes=args.plot)
     if args.plot:
         _measuring.require("matplotlib", "--plot")
         from thinmm._bench import plot
@@ -63,6 +70,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _measure(args: argparse.Namespace) -> Results:
     layers = _measuring.choose_layers(args, "suite" if args.full else "quick")
+    rivals = load_rivals(args.rivals) if args.rivals else None
     with _measuring.chosen_machine(args) as machine:
         timer = machine.timer
         ms = args.m or (_measuring.ALL_M if args.full else _QUICK_M[machine.device])
@@ -74,9 +82,9 @@ def _measure(args: argparse.Namespace) -> Results:
         with contextlib.suppress(KeyboardInterrupt):
             for layer in _measuring.with_progress(machine, layers):
                 results.cases += measure_modes(
-                    Workload(machine, layer), ms, modes, protocols, args.rounds
+                    Workload(machine, layer), ms, modes, protocols, args.rounds, rivals
                 )
-                _measuring.emit_json(args, lambda: _to_json(results), final=False)
+                _measuring.emit_json(args, lambda: results.to_json([]), final=False)
             results.complete = True
     if not has_torch():
         console(stderr=True).print("Without PyTorch there is no peer, and only the CPU is timed.")
@@ -94,7 +102,10 @@ def _load(args: argparse.Namespace) -> Results:
     results = load_results(args.load)
     names = (*PEERS, *args.modes) if args.modes else None
     results.cases = [
-        dataclasses.replace(case, us={n: t for n, t in case.us.items() if not names or n in names})
+        dataclasses.replace(
+            case,
+            us={n: t for n, t in case.us.items() if not names or (rival_mode(n) or n) in names},
+        )
         for case in results.cases
         if _measuring.is_wanted(args, case.layer)
         and case.m in (args.m or [case.m])
@@ -117,5 +128,7 @@ def _show(results: Results, *, every_case: bool) -> None:
         print_table(*cases)
     for table in tables.summary_tables(results):
         print_table(*table)
+    if (against_rivals := tables.rival_table(results)).rows:
+        print_table(*against_rivals)
     for line in tables.notes(results):
         console().print(printable(line), soft_wrap=True)

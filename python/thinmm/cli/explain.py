@@ -45,7 +45,7 @@ def _end_of_input() -> str:
         tail = (tail + chunk)[-SEARCHED_CHARACTERS:]
         if len(chunk) < SEARCHED_CHARACTERS:  # A terminal would want a second Ctrl-D.
             break
-    return tail.decode(errors="replace")
+    return tail.decode("utf-8-sig", errors="replace")
 
 
 def run(args: argparse.Namespace) -> int:

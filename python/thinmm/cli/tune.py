@@ -8,6 +8,7 @@ from statistics import geometric_mean
 from typing import Any
 
 import thinmm
+from thinmm import _core
 from thinmm._bench import provenance
 from thinmm._bench.results import json_lines
 from thinmm._bench.tactics import Trial, measure_tactics
@@ -69,9 +70,13 @@ def run(args: argparse.Namespace) -> int:
 
 def _save(path: Path, trials: Sequence[Trial]) -> None:
     # Trials that differ only in protocol or in static_weight share an entry; the first decides.
-    choices = {t.plan.key: (t.plan, t.best) for t in reversed(trials) if t.best}
-    thinmm.save_tuning(path, choices.values())
-    advice = f"Saved {len(choices)} choices. To use them, set THINMM_TUNING={path}"
+    firsts = {trial.plan.key: trial for trial in reversed(trials)}
+    choices = [(key, str(trial.best)) for key, trial in firsts.items() if trial.beats_default]
+    _core.save_tuning(path, trials[0].plan.device, choices)  # Which takes an empty table too.
+    advice = (
+        f"Saved the {len(choices)} of {len(firsts)} choices that beat the default by more than the "
+        f"noise. To use them, set THINMM_TUNING={path}"
+    )
     console(stderr=True).print(printable(advice), soft_wrap=True)
 
 
@@ -96,7 +101,7 @@ def _to_json(head: dict[str, Any], trials: Sequence[Trial]) -> str:
     cases = [
         vars(t.layer)
         | {"m": t.m, "mode": t.mode, "protocol": t.protocol, "default": t.plan.tactic}
-        | {"best": t.best, "us": t.us, "peer_us": t.peer_us}
+        | {"best": t.best, "beats_default": t.beats_default, "us": t.us, "peer_us": t.peer_us}
         | ({"failures": t.failures} if t.failures else {})
         for t in trials
     ]
@@ -104,7 +109,9 @@ def _to_json(head: dict[str, Any], trials: Sequence[Trial]) -> str:
 
 
 def _show(trials: Sequence[Trial]) -> None:
-    misses = [(ratio, t) for t in trials if (ratio := t.default_over_best or 1) > 1.01]
+    misses = [
+        (ratio, t) for t in trials if (ratio := t.default_over_best or 1) > 1 and t.beats_default
+    ]
     rows = [
         [t.layer.name, t.mode, str(t.plan.tactic), str(t.best), str(t.m), f"{ratio:.2f}"]
         for ratio, t in sorted(misses, key=lambda miss: -miss[0])[:20]
