@@ -1,27 +1,46 @@
-# The plan is plain C, and is built, tested and fuzzed without nvcc too.
+# Plans are plain C, and are built, tested and fuzzed without nvcc too.
 file(GLOB plans CONFIGURE_DEPENDS plan/*.c */plan*.c)
 target_sources(thinmm PRIVATE ${plans})
 if(NOT THINMM_WITH_CUDA)
   return()
 endif()
 
-# sm_80 code serves every 8.x GPU, and compute_90 PTX every GPU after Hopper. There is no older PTX,
-# so whatever a GPU with dependent launch loads contains the wait.
-set(THINMM_CUDA_ARCHITECTURES "80-real;90" CACHE STRING "Targets of the portable kernels")
+include(${PROJECT_SOURCE_DIR}/cmake/CudaTargets.cmake)
 
-function(add_kernels name architectures)
+# A file NAME.cu.in is built once for each row of encodings.inc, so that a build is parallel and a
+# change to one format rebuilds that format alone.
+file(GLOB templates CONFIGURE_DEPENDS */*.cu.in)
+file(GLOB kernels CONFIGURE_DEPENDS */*.cu)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS plan/encodings.inc)
+file(STRINGS plan/encodings.inc encodings REGEX "^TMM_ENCODING")
+foreach(row ${encodings})
+  string(REGEX MATCH "\\(([A-Z0-9_]+), ([a-z0-9_]+)," matched "${row}")
+  set(ENCODING ${CMAKE_MATCH_1})
+  set(FILE ${CMAKE_MATCH_2})
+  foreach(template ${templates})
+    get_filename_component(name ${template} NAME_WE)
+    if(NOT (name STREQUAL "codec" AND FILE STREQUAL "plain"))
+      string(TOLOWER "instances/${name}_${ENCODING}.cu" instance)
+      configure_file(${template} ${instance} @ONLY)
+      list(APPEND kernels ${CMAKE_CURRENT_BINARY_DIR}/${instance})
+    endif()
+  endforeach()
+endforeach()
+
+function(add_kernels name targets)
   add_library(${name} OBJECT ${ARGN})
-  set_target_properties(${name} PROPERTIES CUDA_ARCHITECTURES "${architectures}" CUDA_STANDARD 17)
+  set_target_properties(${name} PROPERTIES CUDA_ARCHITECTURES OFF CUDA_STANDARD 17)
   target_include_directories(${name} PRIVATE $<TARGET_PROPERTY:thinmm,INCLUDE_DIRECTORIES>)
   # Without guards and exceptions the host code needs no C++ runtime, so a C compiler can link it.
-  target_compile_options(${name} PRIVATE --threads=0 -Xfatbin=-compress-all
+  target_compile_options(${name} PRIVATE ${targets} -Xfatbin=-compress-all
                          -Xcompiler=-Wall,-fno-exceptions,-fno-threadsafe-statics)
   target_sources(thinmm PRIVATE $<TARGET_OBJECTS:${name}>)
 endfunction()
-file(GLOB portable CONFIGURE_DEPENDS */*.cu)
-list(FILTER portable EXCLUDE REGEX /wgmma/)
-add_kernels(thinmm_portable "${THINMM_CUDA_ARCHITECTURES}" ${portable})
-add_kernels(thinmm_hopper 90a wgmma/wgmma_kernel.cu)
+set(hopper_kernels ${kernels})
+list(FILTER hopper_kernels INCLUDE REGEX "/instances/wgmma_")
+list(REMOVE_ITEM kernels ${hopper_kernels})
+add_kernels(thinmm_portable "${portable_targets}" ${kernels})
+add_kernels(thinmm_hopper --generate-code=arch=compute_90a,code=sm_90a ${hopper_kernels})
 
 file(GLOB_RECURSE host_code CONFIGURE_DEPENDS *.c)
 list(REMOVE_ITEM host_code ${plans})

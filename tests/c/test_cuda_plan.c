@@ -56,7 +56,7 @@ static tmm_cuda_schedule chosen(const tmm_problem *p, const tmm_device_info *gpu
 static void check_schedule(const tmm_cuda_schedule *s, const tmm_problem *p,
                            const tmm_device_info *gpu) {
     const tmm_cuda_layout layout = tmm_cuda_weight_layout(p);
-    CHECK(tmm_cuda_resident_blocks(s, layout.encoding, p->m, gpu) >= 1);
+    CHECK(tmm_cuda_resident_blocks(s, &layout, p->m, gpu) >= 1);
     CHECK(isfinite(tmm_cuda_log_time(s, p, gpu)));
     CHECK(s->stages >= 1 && s->splits * s->sharers <= (gpu->capability >= TMM_HOPPER ? 8 : 1));
     CHECK(s->splits == 1 || s->splits <= layout.chunks);

@@ -6,20 +6,20 @@
 #pragma once
 
 #include "backend/activation.h"
-#include "cuda/common/arguments.cuh"
+#include "cuda/common/tile.cuh"
 
 namespace tmm {
 
 template <typename T, tmm_encoding ENCODING, int GROUPS>
 struct Epilogue {
-    static constexpr bool SCALED =
-        ENCODING == TMM_ENCODING_FP8 || ENCODING == TMM_ENCODING_FP8_BLOCKS;
+    static constexpr bool SCALED = Traits<ENCODING>::HAS_FACTOR;
     static constexpr int COUNT = 4 * GROUPS;
     static constexpr bool EARLY_RESIDUAL = GROUPS == 1;  // Others have no registers to keep it in.
     static constexpr bool EARLY_ADDRESSES = GROUPS <= 4; // Likewise.
 
-    int batch, token, column; // Of the lane's first sum.
-    int tokens[2];            // How many there are from `token` on, in each half of the output.
+    int batch, expert;
+    int token, column; // Of the lane's first sum.
+    int tokens[2];     // How many there are from `token` on, in each half of the output.
     char *out[2];
     float2 factor;
     float bias[2];
@@ -28,15 +28,16 @@ struct Epilogue {
     // `panel` and `first_token` are counted in the tile.
     TMM_DEVICE Epilogue(const Arguments &a, const Tile &tile, int panel, int first_token, bool used)
         : batch(tile.batch),
+          expert(tile.expert),
           token(tile.first_token + first_token + threadIdx.x % 4 * 2),
           column(tile.first_row() + panel * TMM_HALF_PANEL + threadIdx.x % 32 / 4) {
-        tokens[0] = used && column < min(a.half, a.n) ? a.m - token : 0;
+        tokens[0] = used && column < min(a.half, a.n) ? tile.first_token + tile.tokens - token : 0;
         tokens[1] = column + a.half < a.n && !a.gate ? tokens[0] : 0;
         if (EARLY_ADDRESSES) locate(out, a, a.out), pin(out[0]), pin(out[1]);
-        if (SCALED && tokens[0] > 0) factor = static_cast<const float2 *>(a.row_info)[column];
+        if (SCALED && tokens[0] > 0) factor = row_factors(tile.packed(a), column);
         if (a.bias.dtype != TMM_DTYPE_NONE && tokens[0] > 0) {
-            prefetch_line(address_in(a.bias, 0, 0, column));
-            prefetch_line(address_in(a.bias, 0, 0, second_column(a)));
+            prefetch_line(address_in(a.bias, expert, 0, column));
+            prefetch_line(address_in(a.bias, expert, 0, second_column(a)));
         }
     }
 
@@ -44,8 +45,8 @@ struct Epilogue {
     TMM_DEVICE void load_terms(const Arguments &a) {
         bias[0] = bias[1] = 0.0F;
         if (a.bias.dtype != TMM_DTYPE_NONE && tokens[0] > 0) {
-            const char *first = address_in(a.bias, 0, 0, column);
-            const char *second = address_in(a.bias, 0, 0, second_column(a));
+            const char *first = address_in(a.bias, expert, 0, column);
+            const char *second = address_in(a.bias, expert, 0, second_column(a));
             if (a.bias.dtype == TMM_F32) {
                 bias[0] = load<float>(first), bias[1] = load<float>(second);
             } else {
@@ -58,7 +59,7 @@ struct Epilogue {
         }
     }
 
-    TMM_DEVICE void finish(const Arguments &a, float (&sums)[COUNT]) const {
+    TMM_DEVICE void finish(const Arguments &a, float (&sums)[COUNT]) {
 #pragma unroll
         for (int i = 0; i < COUNT; i++) {
             const int half = i / 2 % 2;
@@ -66,7 +67,8 @@ struct Epilogue {
                              : sums[i] + bias[half];
         }
         if (__builtin_expect(a.only_bias, true)) return;
-        if (a.activation != TMM_ACTIVATION_NONE || a.gate) activate(a, sums);
+        if (a.activation != TMM_ACTIVATION_NONE || a.gate || a.interleaved) activate(a, sums);
+        if (a.interleaved && column % 2) tokens[0] = tokens[1] = 0;
         if constexpr (!EARLY_RESIDUAL) {
             add_residual(a, sums);
         } else if (a.residual.dtype != TMM_DTYPE_NONE) {
@@ -100,8 +102,9 @@ struct Epilogue {
 
     // The addresses of the lane's first element in each half of an operand shaped as out.
     TMM_DEVICE void locate(char *(&at)[2], const Arguments &a, const tmm_operand &operand) const {
-        at[0] = address_in(operand, batch, token, column);
-        at[1] = at[0] + (a.half * operand.column_stride << (operand.dtype == TMM_F32 ? 2 : 1));
+        at[0] = address_in(operand, batch, token, column >> a.interleaved);
+        at[1] = at[0] + ((a.half >> a.interleaved) * operand.column_stride
+                         << (operand.dtype == TMM_F32 ? 2 : 1));
     }
 
     // Calls visit(index of the sum, its element, whether that exists).
@@ -145,12 +148,28 @@ struct Epilogue {
         if (!gate) v[2] = tmm_activate(ACTIVATION, v[2]), v[3] = tmm_activate(ACTIVATION, v[3]);
     }
 
+    // For the rarer gates, whose code is long. With an interleaved one, the next row is 4 lanes on.
+    static TMM_DEVICE void gate_one_by_one(const Arguments &a, float (&v)[4]) {
+#pragma unroll 1
+        for (int i = 0; i < 4; i++) {
+            const float below = __shfl_down_sync(~0U, v[0], 4);
+            const float result = i < 2 || a.interleaved
+                                     ? tmm_activate_gated(a.activation, a.activation_constants,
+                                                          v[0], a.interleaved ? below : v[2])
+                                     : 0.0F;
+            v[0] = v[1], v[1] = v[2], v[2] = v[3], v[3] = result;
+        }
+    }
+
     // The groups take turns in the first four registers, so that the long code is there only once.
     static TMM_DEVICE void activate(const Arguments &a, float (&sums)[COUNT]) {
 #pragma unroll 1
         for (int j = 0; j < GROUPS; j++) {
             float v[4] = {sums[0], sums[1], sums[2], sums[3]};
-            if (a.activation == TMM_SILU) {
+            const bool is_rare = a.interleaved || a.activation > TMM_RELU2;
+            if (is_rare) {
+                gate_one_by_one(a, v);
+            } else if (a.activation == TMM_SILU) {
                 activate_group<TMM_SILU>(v, a.gate);
             } else if (a.activation == TMM_GELU_TANH) {
                 activate_group<TMM_GELU_TANH>(v, a.gate);
@@ -158,8 +177,10 @@ struct Epilogue {
                 activate_group<TMM_GELU>(v, a.gate);
             } else if (a.activation == TMM_RELU) {
                 activate_group<TMM_RELU>(v, a.gate);
+            } else if (a.activation == TMM_RELU2) {
+                activate_group<TMM_RELU2>(v, a.gate);
             }
-            if (a.gate) v[0] = __fmul_rn(v[0], v[2]), v[1] = __fmul_rn(v[1], v[3]);
+            if (a.gate && !is_rare) v[0] = __fmul_rn(v[0], v[2]), v[1] = __fmul_rn(v[1], v[3]);
 #pragma unroll
             for (int i = 0; i < COUNT; i++) sums[i] = i + 4 < COUNT ? sums[i + 4] : v[i % 4];
         }

@@ -6,7 +6,7 @@
 // change with the tile either. Remote stores count themselves on a barrier: no fence is needed.
 #pragma once
 
-#include "cuda/common/arguments.cuh"
+#include "cuda/common/tile.cuh"
 
 namespace tmm {
 
@@ -35,7 +35,7 @@ struct Owners {
 
     TMM_DEVICE Owners(const Arguments &a, tmm_cuda_family family)
         : splits(a.schedule.splits),
-          run(TMM_OWNED_RUN(family, splits)),
+          run(tmm_owned_run(family, splits)),
           half_inverse(a.half_inverse_of_round) {}
 
     // Exact for the 2^26 panels that a weight can have, and far quicker than a division.

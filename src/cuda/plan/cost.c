@@ -37,7 +37,7 @@ static spread spread_of(const tmm_cuda_schedule *s, const tmm_problem *p,
     spread d = {
         .row_tiles = (float)tmm_round_up(tmm_ceil_div(layout->panels, s->panels), s->sharers),
         .token_tiles = (float)tmm_ceil_div(p->m, s->tokens),
-        .resident = fmaxf(1.0F, (float)tmm_cuda_resident_blocks(s, layout->encoding, p->m, info))};
+        .resident = fmaxf(1.0F, (float)tmm_cuda_resident_blocks(s, layout, p->m, info))};
     d.blocks = d.row_tiles * d.token_tiles * (float)s->splits * (float)p->batch;
     d.load = d.blocks / fmaxf(1.0F, cores);
     d.busiest = ceilf(d.load);
@@ -52,7 +52,7 @@ float tmm_cuda_cost_features(float features[TMM_COST_FEATURES], const tmm_cuda_s
                              const tmm_problem *p, const tmm_device_info *info) {
     const tmm_cuda_layout layout = tmm_cuda_weight_layout(p);
     const spread d = spread_of(s, p, &layout, info);
-    const bool wgmma = s->family == TMM_FAMILY_WGMMA;
+    const bool wgmma = s->family != TMM_FAMILY_MMA;
     const bool plain = layout.encoding == TMM_ENCODING_PLAIN;
     const bool decoded = layout.encoding >= TMM_ENCODING_LOSSLESS;
     const float panels = (float)s->panels;
@@ -60,7 +60,7 @@ float tmm_cuda_cost_features(float features[TMM_COST_FEATURES], const tmm_cuda_s
     const float chunks = (float)tmm_ceil_div(layout.chunks, s->splits);
     const float steps = ceilf(chunks / (float)s->slices);
     const float ring_chunks = (float)(s->stages * (wgmma ? 1 : s->slices));
-    const float unit = (float)TMM_UNIT_BYTES(layout.encoding);
+    const float unit = (float)layout.unit_bytes;
     const float weight_bytes = unit * (float)layout.panels * (float)layout.chunks * (float)p->batch;
     const float x_bytes = 2.0F * (float)p->m * (float)p->k * (float)p->batch;
     const float sum_bytes = 4.0F * 2 * TMM_HALF_PANEL * panels * tokens;
@@ -113,7 +113,7 @@ float tmm_cuda_cost_features(float features[TMM_COST_FEATURES], const tmm_cuda_s
         unit / TMM_WIDE_UNIT_BYTES,
         (float)decoded,
         (float)(plain && !(p->flags & TMM_STATIC_WEIGHT)),
-        (float)(plain && p->k % TMM_CHUNK != 0),
+        (float)(plain && p->k % TMM_LINE != 0),
         (float)(p->n % (2 * TMM_HALF_PANEL) != 0),
         limited_log((float)(s->splits * s->sharers)),
         limited_log((float)s->stages),

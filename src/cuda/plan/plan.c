@@ -6,6 +6,8 @@
 
 #define FAMILY_mma TMM_FAMILY_MMA
 #define FAMILY_wgmma TMM_FAMILY_WGMMA
+#define FAMILY_tma TMM_FAMILY_TMA
+#define FAMILY_async TMM_FAMILY_ASYNC
 
 static const tmm_cuda_tactic tactics[] = {
 #define TMM_TACTIC(family, panels, tokens, splits, slices, sharers, per_core)                 \
@@ -53,8 +55,7 @@ static int32_t choose_order(const tmm_problem *problem, const tmm_device_info *i
     static const int64_t batch_sizes[] = {1, 16, 32, 64, 128};
     tmm_problem typical = *problem;
     typical.batch = 1;
-    typical.x =
-        (tmm_operand){.row_stride = tmm_round_up(problem->k, TMM_CHUNK), .column_stride = 1};
+    typical.x = (tmm_operand){.row_stride = tmm_round_up(problem->k, TMM_LINE), .column_stride = 1};
     typical.flags = TMM_STATIC_WEIGHT;
     /* So that a weight gives the same bits whether or not it would compress. */
     if (typical.packed.format == TMM_FORMAT_TILED) typical.packed.format = TMM_FORMAT_LOSSLESS;

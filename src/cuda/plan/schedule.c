@@ -14,21 +14,25 @@ static bool has_vector_lines(const tmm_operand *operand, int64_t batch, int64_t 
            (batch == 1 || is_vector_stride(operand->batch_stride, 0));
 }
 
+static int64_t rows_of_x(const tmm_problem *p) { return p->groups.table ? p->groups.rows : p->m; }
+
 tmm_access tmm_cuda_x_access(const tmm_problem *p) {
-    return has_vector_lines(&p->x, p->batch, p->m, p->x.row_stride, p->k, p->x.column_stride)
+    return has_vector_lines(&p->x, p->batch, rows_of_x(p), p->x.row_stride, p->k,
+                            p->x.column_stride)
                ? TMM_ACCESS_ROWS
                : TMM_ACCESS_ELEMENTS;
 }
 
 tmm_access tmm_cuda_weight_access(const tmm_problem *p) {
     const tmm_operand *w = &p->weight;
+    const int64_t matrices = p->groups.table ? p->groups.experts : p->batch;
     if (p->packed.format != TMM_FORMAT_PLAIN ||
-        has_vector_lines(w, p->batch, p->n, w->row_stride, p->k, w->column_stride)) {
+        has_vector_lines(w, matrices, p->n, w->row_stride, p->k, w->column_stride)) {
         return TMM_ACCESS_ROWS;
     }
-    const bool halves_aligned = !p->gate || p->n / 2 % VECTOR_ELEMENTS == 0;
+    const bool halves_aligned = p->gate != TMM_GATE_HALVES || p->n / 2 % VECTOR_ELEMENTS == 0;
     return halves_aligned &&
-                   has_vector_lines(w, p->batch, p->k, w->column_stride, p->n, w->row_stride)
+                   has_vector_lines(w, matrices, p->k, w->column_stride, p->n, w->row_stride)
                ? TMM_ACCESS_COLUMNS
                : TMM_ACCESS_ELEMENTS;
 }
@@ -37,10 +41,15 @@ static bool has_near_rows(const tmm_operand *operand, int64_t rows) {
     return rows == 1 || operand->row_stride < (INT64_C(1) << 28);
 }
 
-bool tmm_cuda_has_aligned_rows(const tmm_problem *p) {
+bool tmm_cuda_weight_is_aligned(const tmm_problem *p) {
+    return p->packed.format != TMM_FORMAT_PLAIN ||
+           (p->k % VECTOR_ELEMENTS == 0 && tmm_cuda_weight_access(p) == TMM_ACCESS_ROWS &&
+            has_near_rows(&p->weight, p->n));
+}
+
+bool tmm_cuda_x_is_aligned(const tmm_problem *p) {
     return p->k % VECTOR_ELEMENTS == 0 && tmm_cuda_x_access(p) == TMM_ACCESS_ROWS &&
-           tmm_cuda_weight_access(p) == TMM_ACCESS_ROWS && has_near_rows(&p->x, p->m) &&
-           (p->packed.format != TMM_FORMAT_PLAIN || has_near_rows(&p->weight, p->n));
+           has_near_rows(&p->x, rows_of_x(p));
 }
 
 /* Puts `count` mailboxes (mailbox.cuh) after `used` bytes. */
@@ -51,48 +60,59 @@ static void add_mailboxes(tmm_block_layout *block, int32_t used, int32_t count,
     block->shared_bytes = block->mailbox_barriers + count * BARRIER_BYTES;
 }
 
-tmm_block_layout tmm_cuda_block_layout(const tmm_cuda_schedule *s, tmm_encoding encoding,
-                                       int64_t m) {
-    const int32_t weight_bytes = s->panels * TMM_UNIT_BYTES(encoding);
-    const int32_t groups = s->tokens / TMM_GROUP;
-    const int32_t run = TMM_OWNED_RUN(s->family, s->splits);
+/* The most panels whose totals one block of a cluster forms. */
+static int32_t owned_panels(const tmm_cuda_schedule *s) {
+    const int32_t run = tmm_owned_run(s->family, s->splits);
     const int32_t rest = s->panels % (run * s->splits);
-    const int32_t own_panels = s->panels / (run * s->splits) * run + (rest < run ? rest : run);
-    tmm_block_layout block = {0};
-    if (s->family == TMM_FAMILY_WGMMA) {
-        block.warps = s->slices * (int32_t)tmm_round_up(s->panels, TMM_PANELS_PER_WARPGROUP) +
-                      TMM_WGMMA_PRODUCERS;
-        block.stage_bytes = weight_bytes + s->tokens * TMM_ROW_BYTES;
-        const int32_t ring_bytes = s->stages * block.stage_bytes;
-        const int32_t output_bytes = /* It is staged in the ring's place. */
-            (int32_t)tmm_ceil_div(s->panels, TMM_PANELS_PER_WARPGROUP) * s->tokens * TMM_ROW_BYTES;
-        block.ring_barriers = ring_bytes > output_bytes ? ring_bytes : output_bytes;
-        add_mailboxes(&block, block.ring_barriers + 2 * s->stages * BARRIER_BYTES, own_panels,
-                      (s->splits * s->slices - 1) * groups * TMM_FRAGMENT_BYTES);
-        /* A warpgroup reads four plain panels in place, even where the last stage has fewer. */
-        const int32_t read_bytes = ring_bytes + (-s->panels & 3) * TMM_WIDE_UNIT_BYTES;
-        if (encoding == TMM_ENCODING_PLAIN && block.shared_bytes < read_bytes)
-            block.shared_bytes = read_bytes;
-        return block;
-    }
-    /* Only the tokens that exist take room. The padding keeps the banks of the swizzle. */
-    const int32_t tokens = m < s->tokens ? (int32_t)m : s->tokens;
-    block.warps = s->slices;
-    block.stage_bytes = tokens * TMM_ROW_BYTES + (int32_t)tmm_round_up(weight_bytes, TMM_ROW_BYTES);
-    /* Enough for reading a whole tile of x, and for the warp's sums, which reuse its ring. */
-    if (block.stage_bytes < s->tokens * TMM_ROW_BYTES)
-        block.stage_bytes = s->tokens * TMM_ROW_BYTES;
-    add_mailboxes(&block, s->slices * s->stages * block.stage_bytes, own_panels * groups,
-                  (s->splits - 1) * TMM_FRAGMENT_BYTES);
+    return s->panels / (run * s->splits) * run + (rest < run ? rest : run);
+}
+
+static int32_t lines_of(const tmm_cuda_layout *layout) {
+    return tmm_traits_of(layout->encoding).chunk / TMM_LINE;
+}
+
+static tmm_block_layout ring_block(const tmm_cuda_schedule *s, const tmm_cuda_layout *layout) {
+    const int32_t line_bytes = s->tokens * TMM_ROW_BYTES;
+    tmm_block_layout block = {
+        .warps = s->slices * tmm_slice_warps(s->family, s->panels, s->tokens) + TMM_RING_PRODUCERS,
+        .stage_bytes = s->panels * layout->unit_bytes + lines_of(layout) * line_bytes};
+    const int32_t ring_bytes = s->stages * block.stage_bytes;
+    const int32_t output_bytes = /* It is staged in the ring's place. */
+        (int32_t)tmm_ceil_div(s->panels, TMM_PANELS_PER_WARPGROUP) * line_bytes;
+    block.ring_barriers = ring_bytes > output_bytes ? ring_bytes : output_bytes;
+    add_mailboxes(&block, block.ring_barriers + 2 * s->stages * BARRIER_BYTES, owned_panels(s),
+                  (s->splits * s->slices - 1) * (s->tokens / TMM_GROUP) * TMM_FRAGMENT_BYTES);
+    /* A warpgroup reads four plain panels in place, even where the last stage has fewer. */
+    const int32_t read_bytes = ring_bytes + (-s->panels & 3) * TMM_WIDE_UNIT_BYTES;
+    if (layout->encoding == TMM_ENCODING_PLAIN && block.shared_bytes < read_bytes)
+        block.shared_bytes = read_bytes;
     return block;
 }
 
-int32_t tmm_cuda_resident_blocks(const tmm_cuda_schedule *s, tmm_encoding encoding, int64_t m,
-                                 const tmm_device_info *info) {
-    const tmm_block_layout block = tmm_cuda_block_layout(s, encoding, m);
-    const int32_t registers = s->family == TMM_FAMILY_WGMMA
-                                  ? TMM_WGMMA_REGISTERS(encoding, s->tokens)
-                                  : TMM_MMA_REGISTERS(encoding, s->panels, s->tokens);
+static tmm_block_layout mma_block(const tmm_cuda_schedule *s, const tmm_cuda_layout *layout,
+                                  int64_t m) {
+    /* Only the tokens that exist take room. The padding keeps the banks of the swizzle. */
+    const int32_t line_bytes = (m < s->tokens ? (int32_t)m : s->tokens) * TMM_ROW_BYTES;
+    const int32_t x_bytes = lines_of(layout) * line_bytes;
+    const int32_t used =
+        x_bytes + (int32_t)tmm_round_up((int64_t)s->panels * layout->unit_bytes, TMM_ROW_BYTES);
+    /* The last line of x is read as a whole tile, and the warp's sums reuse its ring. */
+    const int32_t read = x_bytes - line_bytes + s->tokens * TMM_ROW_BYTES;
+    tmm_block_layout block = {.warps = s->slices, .stage_bytes = used > read ? used : read};
+    add_mailboxes(&block, s->slices * s->stages * block.stage_bytes,
+                  owned_panels(s) * (s->tokens / TMM_GROUP), (s->splits - 1) * TMM_FRAGMENT_BYTES);
+    return block;
+}
+
+tmm_block_layout tmm_cuda_block_layout(const tmm_cuda_schedule *s, const tmm_cuda_layout *layout,
+                                       int64_t m) {
+    return s->family == TMM_FAMILY_MMA ? mma_block(s, layout, m) : ring_block(s, layout);
+}
+
+int32_t tmm_cuda_resident_blocks(const tmm_cuda_schedule *s, const tmm_cuda_layout *layout,
+                                 int64_t m, const tmm_device_info *info) {
+    const tmm_block_layout block = tmm_cuda_block_layout(s, layout, m);
+    const int32_t registers = tmm_registers(s->family, layout->encoding, s->panels, s->tokens);
     const int32_t by_registers = 4 * (TMM_REGISTERS_PER_LANE / registers) / block.warps;
     const int32_t by_memory =
         info->shared_bytes_per_core / (block.shared_bytes + TMM_RESERVED_SHARED_BYTES);

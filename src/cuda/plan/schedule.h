@@ -7,7 +7,14 @@
 
 TMM_BEGIN_DECLS
 
-typedef enum tmm_cuda_family { TMM_FAMILY_MMA, TMM_FAMILY_WGMMA } tmm_cuda_family;
+/* In the first family each warp fetches for itself. In the others, producer warps fill a ring that
+ * the block shares, and consumer warps multiply. */
+typedef enum tmm_cuda_family {
+    TMM_FAMILY_MMA,
+    TMM_FAMILY_WGMMA, /* TMA, then wgmma. */
+    TMM_FAMILY_TMA,   /* TMA, then mma.sync. */
+    TMM_FAMILY_ASYNC  /* cp.async, then mma.sync. */
+} tmm_cuda_family;
 
 /* How an operand's memory can be read. */
 typedef enum tmm_access {
@@ -22,31 +29,44 @@ enum {
     TMM_RESERVED_SHARED_BYTES = 1024, /* The system's share of each block. */
     TMM_GROUP = 8,                    /* The tokens of one accumulator fragment. */
     TMM_FRAGMENT_BYTES = 512,         /* A warp's sums for one panel and one group. */
+    TMM_WIDE_TOKENS = 32, /* From here on, blocks share x, stage output, and can serve experts. */
     TMM_MMA_MAX_STAGES = 4,
     TMM_MMA_STRIDED_PANELS = 2, /* The one tile that is built for operands with any strides. */
     TMM_MMA_STRIDED_TOKENS = 16,
-    TMM_WGMMA_MAX_STAGES = 32,
-    TMM_WGMMA_COLUMN_PANELS = 8, /* A [k, n] weight is fetched 128 bytes of n at a time. */
-    TMM_WGMMA_PRODUCERS = 2,
-    TMM_WGMMA_WIDE_TOKENS = 32, /* From here on, blocks share x, stage output and overlap chunks. */
+    TMM_RING_MAX_STAGES = 32,
+    TMM_RING_COLUMN_PANELS = 8, /* A [k, n] weight is fetched 128 bytes of n at a time. */
+    TMM_RING_PRODUCERS = 2,
     TMM_PANELS_PER_WARPGROUP = 4
 };
 
-/* Block scales need a second set of sums, and so twice the registers. */
-#define TMM_WGMMA_MAX_TOKENS(encoding) ((encoding) == TMM_ENCODING_FP8_BLOCKS ? 64 : 128)
+/* Scaled spans need a second set of sums, and so twice the registers. */
+TMM_CONSTANT int32_t tmm_most_tokens(tmm_cuda_family family, tmm_encoding encoding) {
+    if (family == TMM_FAMILY_MMA) return 32;
+    return family == TMM_FAMILY_WGMMA && !tmm_traits_of(encoding).span ? 128 : 64;
+}
 
-/* These decide how many blocks share a multiprocessor. Too few are far worse than too many: a
- * spilled register is read back from L2, just before the last stores. */
-#define TMM_MMA_REGISTERS(encoding, panels, tokens)                                       \
-    ((tokens) > 16                                                                  ? 128 \
-     : (encoding) == TMM_ENCODING_LOSSLESS || (encoding) == TMM_ENCODING_FP8_BLOCKS ? 96  \
-     : (tokens) > 8 && ((panels) > 1 || (encoding) == TMM_ENCODING_PLAIN)           ? 80  \
-                                                                                    : 64)
-#define TMM_WGMMA_REGISTERS(encoding, tokens) \
-    ((tokens) > 64 ? 128 : (tokens) > 16 ? 96 : (encoding) == TMM_ENCODING_FP8_BLOCKS ? 72 : 56)
+/* A thread's registers decide how many blocks share a multiprocessor. Too few are far worse than
+ * too many: a spilled register is read back from L2, just before the last stores. */
+TMM_CONSTANT int32_t tmm_registers(tmm_cuda_family family, tmm_encoding encoding, int32_t panels,
+                                   int32_t tokens) {
+    const tmm_encoding_traits traits = tmm_traits_of(encoding);
+    const bool deep = traits.chunk > TMM_LINE;
+    if (family == TMM_FAMILY_MMA) {
+        if (tokens > 16) return 128;
+        if (deep) return panels > 1 ? 96 : tokens > 8 || traits.span == TMM_STRIP ? 80 : 64;
+        if (traits.trailer_bytes) return 96;
+        return tokens > 8 && (panels > 1 || encoding == TMM_ENCODING_PLAIN) ? 80 : 64;
+    }
+    if (tokens > 64 || (tokens > 32 && deep && traits.span)) return 128;
+    if (tokens > 16) return 96;
+    if (family == TMM_FAMILY_WGMMA) return traits.registers;
+    return traits.span == TMM_STRIP ? 72 : 56;
+}
 
 /* How many neighbouring panels have one owner (mailbox.cuh). Two fill a sector of the output. */
-#define TMM_OWNED_RUN(family, splits) ((family) == TMM_FAMILY_WGMMA && (splits) == 2 ? 2 : 1)
+TMM_CONSTANT int32_t tmm_owned_run(tmm_cuda_family family, int32_t splits) {
+    return family != TMM_FAMILY_MMA && splits == 2 ? 2 : 1;
+}
 
 /* The order of summation depends on the family, the splits and the slices, and on nothing else. */
 typedef struct tmm_cuda_schedule {
@@ -57,6 +77,11 @@ typedef struct tmm_cuda_schedule {
     int32_t sharers; /* wgmma: blocks of a cluster, with different rows, that fetch x once. */
     int32_t stages;  /* Chunks in a ring. mma has a ring for each slice. */
 } tmm_cuda_schedule;
+
+/* A ring's slice has a warp for each panel. wgmma and the staged store need whole warpgroups. */
+TMM_CONSTANT int32_t tmm_slice_warps(tmm_cuda_family family, int32_t panels, int32_t tokens) {
+    return family == TMM_FAMILY_WGMMA || tokens >= TMM_WIDE_TOKENS ? (panels + 3) & ~3 : panels;
+}
 
 /* What a block takes. Offsets are into its shared memory, which starts with the rings. */
 typedef struct tmm_block_layout {
@@ -69,20 +94,15 @@ typedef struct tmm_block_layout {
 
 tmm_access tmm_cuda_x_access(const tmm_problem *problem);
 tmm_access tmm_cuda_weight_access(const tmm_problem *problem);
-/* Whether x and the weight are whole 16-byte pieces, in rows that 32-bit offsets can step over. */
-bool tmm_cuda_has_aligned_rows(const tmm_problem *problem);
-tmm_block_layout tmm_cuda_block_layout(const tmm_cuda_schedule *schedule, tmm_encoding encoding,
-                                       int64_t m);
+/* Whether the weight is whole 16-byte pieces, in rows that 32-bit offsets can step over. */
+bool tmm_cuda_weight_is_aligned(const tmm_problem *problem);
+bool tmm_cuda_x_is_aligned(const tmm_problem *problem);
+tmm_block_layout tmm_cuda_block_layout(const tmm_cuda_schedule *schedule,
+                                       const tmm_cuda_layout *layout, int64_t m);
 
 /* How many such blocks the registers and shared memory of one multiprocessor hold; perhaps 0. */
-int32_t tmm_cuda_resident_blocks(const tmm_cuda_schedule *schedule, tmm_encoding encoding,
+int32_t tmm_cuda_resident_blocks(const tmm_cuda_schedule *schedule, const tmm_cuda_layout *layout,
                                  int64_t m, const tmm_device_info *info);
-
-/* Queues the kernel on the current device. */
-tmm_status tmm_cuda_launch_mma(const tmm_cuda_schedule *schedule, const tmm_problem *problem,
-                               const tmm_device_info *info, void *stream, tmm_error *err);
-tmm_status tmm_cuda_launch_wgmma(const tmm_cuda_schedule *schedule, const tmm_problem *problem,
-                                 const tmm_device_info *info, void *stream, tmm_error *err);
 
 TMM_END_DECLS
 

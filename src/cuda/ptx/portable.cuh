@@ -12,8 +12,10 @@
 
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 900
 #define TMM_ON_HOPPER(...)
+#define TMM_TRY_WAIT "test_wait"
 #else
 #define TMM_ON_HOPPER(...) __VA_ARGS__
+#define TMM_TRY_WAIT "try_wait"
 #endif
 
 #define TMM_DEVICE __device__ __forceinline__
@@ -31,6 +33,64 @@ TMM_DEVICE uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selector
     uint32_t result;
     asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(selectors));
     return result;
+}
+
+// (bits & mask) | others, and (bits & mask) ^ others. With two constants, the compiler would take
+// two instructions for each.
+
+TMM_DEVICE uint32_t mask_and_merge(uint32_t bits, uint32_t mask, uint32_t others) {
+    asm("lop3.b32 %0, %0, %1, %2, 0xEA;" : "+r"(bits) : "r"(mask), "r"(others));
+    return bits;
+}
+
+TMM_DEVICE uint32_t mask_and_flip(uint32_t bits, uint32_t mask, uint32_t others) {
+    asm("lop3.b32 %0, %0, %1, %2, 0x6A;" : "+r"(bits) : "r"(mask), "r"(others));
+    return bits;
+}
+
+// Arithmetic on pairs of T. sm_80 has only the fused multiply-add for bf16.
+
+template <typename T>
+TMM_DEVICE uint32_t multiply_pairs(uint32_t a, uint32_t b) {
+    if constexpr (is_bf16<T>) {
+        asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(0x80008000U));
+    } else {
+        asm("mul.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    }
+    return a;
+}
+
+template <typename T>
+TMM_DEVICE uint32_t subtract_pairs(uint32_t a, uint32_t b) {
+    if constexpr (is_bf16<T>) {
+        asm("fma.rn.bf16x2 %0, %1, %2, %0;" : "+r"(a) : "r"(b), "r"(0xBF80BF80U));
+    } else {
+        asm("sub.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    }
+    return a;
+}
+
+// Multiplies both of `pair` by the low or the high one of `factors`. ptxas folds the choice into
+// the instruction.
+template <typename T>
+TMM_DEVICE uint32_t multiply_by_one_of(uint32_t pair, uint32_t factors, bool high) {
+    if (high) {
+        asm("{ .reg .b16 l, h; mov.b32 {l, h}, %0; mov.b32 %0, {h, h}; }" : "+r"(factors));
+    } else {
+        asm("{ .reg .b16 l, h; mov.b32 {l, h}, %0; mov.b32 %0, {l, l}; }" : "+r"(factors));
+    }
+    return multiply_pairs<T>(pair, factors);
+}
+
+template <typename T>
+TMM_DEVICE uint32_t round_pair(float low, float high) {
+    uint32_t pair;
+    if constexpr (is_bf16<T>) {
+        asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    } else {
+        asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    }
+    return pair;
 }
 
 // Has an address worked out here. The compiler would rather do it at each use, after the wait.
@@ -98,6 +158,21 @@ TMM_DEVICE void store_shared_16(uint32_t shared, float4 v) {
 }
 
 // Written as predicated instructions, since the compiler would branch around each one.
+
+template <int BYTES>
+TMM_DEVICE void load_shared_if(bool wanted, uint32_t &value, uint32_t shared) {
+#define TMM_LOAD_IF(type)                                                                  \
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p ld.shared." type " %0, [%2]; }" \
+                 : "+r"(value)                                                             \
+                 : "r"(int{wanted}), "r"(shared)                                           \
+                 : "memory")
+    if constexpr (BYTES == 2) {
+        TMM_LOAD_IF("u16");
+    } else {
+        TMM_LOAD_IF("u32");
+    }
+#undef TMM_LOAD_IF
+}
 
 TMM_DEVICE void flip_if(uint32_t wanted, uint32_t &value, uint32_t bits) {
     asm("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p xor.b32 %0, %0, %2; }"
@@ -169,6 +244,17 @@ TMM_DEVICE void wait_for_copies() {
     asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
 
+// Barriers of threads.
+
+enum NamedBarrier { CONSUMER_BARRIER = 1, FIRST_WARPGROUP_BARRIER };
+
+TMM_DEVICE void sync_threads(int barrier, int count) {
+    __syncwarp();
+    asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(count) : "memory");
+}
+
+TMM_DEVICE void sync_warpgroup() { sync_threads(FIRST_WARPGROUP_BARRIER + threadIdx.x / 128, 128); }
+
 // Barriers in shared memory.
 
 TMM_DEVICE void init_barrier(uint32_t barrier, int arrivals) {
@@ -183,6 +269,11 @@ TMM_DEVICE void arrive(uint32_t barrier) {
     asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
+// Arrives once the thread's earlier asynchronous copies have landed.
+TMM_DEVICE void arrive_after_copies(uint32_t barrier) {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
 TMM_DEVICE void arrive_expecting(uint32_t barrier, uint32_t bytes) {
     TMM_ON_HOPPER(
         asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
@@ -190,11 +281,11 @@ TMM_DEVICE void arrive_expecting(uint32_t barrier, uint32_t bytes) {
 }
 
 TMM_DEVICE void wait_for_phase(uint32_t barrier, uint32_t parity) {
-    TMM_ON_HOPPER(
-        asm volatile("{ .reg .pred done; retry: mbarrier.try_wait.parity.shared.b64 done, [%0], %1;"
-                     "  @!done bra retry; }" ::"r"(barrier),
-                     "r"(parity)
-                     : "memory"));
+    asm volatile("{ .reg .pred done; retry: mbarrier." TMM_TRY_WAIT
+                 ".parity.shared.b64 done, [%0], %1;"
+                 "  @!done bra retry; }" ::"r"(barrier),
+                 "r"(parity)
+                 : "memory");
 }
 
 // Clusters. A launch without them has clusters of one block.

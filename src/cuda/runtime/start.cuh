@@ -13,7 +13,8 @@ tmm_status start_kernel(tmm_cuda_launch launch, const tmm_device_info &info, tmm
                         const Parameters &...arguments) {
     static std::atomic<uint64_t> prepared_devices;
     const uint64_t device = uint64_t{1} << info.device.index;
-    launch.kernel = reinterpret_cast<const void *>(static_cast<void (*)(Parameters...)>(KERNEL));
+    void (*const kernel)(Parameters...) = KERNEL;
+    launch.kernel = reinterpret_cast<const void *>(kernel);
     if (!(prepared_devices.load() & device)) {
         TMM_TRY(tmm_cuda_prepare_kernel(launch.kernel, &info, err));
         prepared_devices |= device;

@@ -7,6 +7,7 @@ import neighbours
 import pytest
 import thinmm
 import torch
+from packed_weights import MOST_PACKED_ROWS
 from problems import (
     FORMATS,
     Values,
@@ -18,7 +19,6 @@ from problems import (
     run_every_tactic,
 )
 from reference import assert_exact, expected
-from thinmm._torch.many_rows import MOST_PACKED_ROWS
 
 
 def run_all(problem):

@@ -1,4 +1,4 @@
-// The two warps that fill the wgmma kernel's ring, by TMA.
+// The two warps that fill the ring by TMA.
 //
 // In a cluster each arrives at its barrier at once, and waits there before it refills a stage:
 // under racecheck the consumers do not pass that barrier until every warp waits at it.
@@ -6,7 +6,7 @@
 
 #include <algorithm>
 
-#include "cuda/wgmma/ring.cuh"
+#include "cuda/ring/ring.cuh"
 
 namespace tmm {
 
@@ -22,25 +22,25 @@ struct WeightSource {
     const CUtensorMap &map;
 
     TMM_DEVICE int3 panel_box(int i) const {
-        return box_at(a.weight, tile, (tile.first_chunk + i) * TMM_CHUNK, tile.first_panel);
+        return box_at(a.weight, tile, (tile.first_chunk + i) * TMM_LINE, tile.first_panel);
     }
 
     TMM_DEVICE int3 half_box(int i, int half) const {
-        const int row = tile.first_row() + half * a.half, k = (tile.first_chunk + i) * TMM_CHUNK;
+        const int row = tile.first_row() + half * a.half, k = (tile.first_chunk + i) * TMM_LINE;
         return a.weight_access == TMM_ACCESS_ROWS ? box_at(a.weight, tile, k, row)
                                                   : box_at(a.weight, tile, row, k);
     }
 
     TMM_DEVICE const char *units(int i) const {
-        return static_cast<const char *>(a.weight.data) +
+        return tile.packed(a).units() +
                (int64_t{tile.first_chunk + i} * a.panels + tile.first_panel) *
-                   TMM_UNIT_BYTES(ENCODING);
+                   unit_bytes<ENCODING>(a.matrix);
     }
 
     // A box counts in full, even where it reaches past the end of the weight.
     TMM_DEVICE int bytes() const {
         return (ENCODING == TMM_ENCODING_PLAIN ? a.schedule.panels : tile.panels) *
-               TMM_UNIT_BYTES(ENCODING);
+               unit_bytes<ENCODING>(a.matrix);
     }
 
     // Only a plain weight ever has to wait for the previous kernel.
@@ -57,8 +57,8 @@ struct WeightSource {
         return ENCODING != TMM_ENCODING_PLAIN || a.static_weight;
     }
 
-    template <int TOKENS>
-    TMM_DEVICE void copy(int i, const Ring<ENCODING, TOKENS> &ring) const {
+    template <typename Ring>
+    TMM_DEVICE void copy(int i, const Ring &ring) const {
         const uint32_t target = shared_address(ring.weights()), barrier = ring.full(ring.stage);
         const uint64_t policy = evict_first();
         arrive_expecting(barrier, bytes());
@@ -74,10 +74,10 @@ struct WeightSource {
 };
 
 // Nothing can end before the first request is answered, so that goes out before the block has met.
-template <tmm_encoding ENCODING, int TOKENS>
-TMM_DEVICE void request_first_weights(const WeightSource<ENCODING> &source,
-                                      const Ring<ENCODING, TOKENS> &ring) {
-    if (elect_one()) init_barrier(ring.full(0), TMM_WGMMA_PRODUCERS);
+template <typename Ring>
+TMM_DEVICE void request_first_weights(const WeightSource<Ring::ENCODING> &source,
+                                      const Ring &ring) {
+    if (elect_one()) init_barrier(ring.full(0), TMM_RING_PRODUCERS);
     publish_barriers();
     __syncwarp();
     if (!elect_one()) return;
@@ -90,17 +90,16 @@ TMM_DEVICE void request_first_weights(const WeightSource<ENCODING> &source,
 
 // With many tokens, a ringful of weights asked for at once holds up the first x, and with it all
 // arithmetic. So the grid asks at about twice the rate of an H100's memory, which leaves x room.
-template <tmm_encoding ENCODING>
-uint16_t pace_of(const Arguments &a, int cores) {
+inline uint16_t pace_of(const Arguments &a, int unit_bytes, int cores) {
     constexpr int BYTES_A_CYCLE_AND_CORE = 27;
     const int64_t readers = tmm_ceil_div(a.panels, a.schedule.panels) * a.schedule.splits;
-    return std::min<int64_t>(readers, 2 * cores) * a.schedule.panels * TMM_UNIT_BYTES(ENCODING) /
+    return std::min<int64_t>(readers, 2 * cores) * a.schedule.panels * unit_bytes /
            (cores * BYTES_A_CYCLE_AND_CORE);
 }
 
 // Calls request(chunk) for those after the first ringful, each once its stage is empty.
-template <tmm_encoding ENCODING, int TOKENS, typename Request>
-TMM_DEVICE void refill(Ring<ENCODING, TOKENS> &ring, int chunks, Request request) {
+template <typename Ring, typename Request>
+TMM_DEVICE void refill(Ring &ring, int chunks, Request request) {
     ring.stage = 0, ring.parity = 1;
 #pragma unroll 1
     for (int i = ring.stages; i < chunks; i++, ring.advance()) {
@@ -109,8 +108,8 @@ TMM_DEVICE void refill(Ring<ENCODING, TOKENS> &ring, int chunks, Request request
     }
 }
 
-template <tmm_encoding ENCODING, int TOKENS>
-TMM_DEVICE void produce_weights(const WeightSource<ENCODING> &source, Ring<ENCODING, TOKENS> ring) {
+template <typename Ring>
+TMM_DEVICE void produce_weights(const WeightSource<Ring::ENCODING> &source, Ring ring) {
     const Arguments &a = source.a;
     const int chunks = source.tile.chunks, ringful = min(chunks, ring.stages);
     // The next kernel starts in time to ask for its weights just as this one has asked for its
@@ -122,7 +121,7 @@ TMM_DEVICE void produce_weights(const WeightSource<ENCODING> &source, Ring<ENCOD
     };
     if (in_cluster(a)) cluster_arrive();
     if (elect_one()) {
-        constexpr bool PACED = TOKENS >= TMM_WGMMA_WIDE_TOKENS;
+        constexpr bool PACED = Ring::WIDE;
         const uint32_t start = PACED ? cycle() : 0;
         if (last_ringful == 0) let_next_kernel_start();
         if (!source.may_be_read_early()) {
@@ -143,40 +142,47 @@ TMM_DEVICE void produce_weights(const WeightSource<ENCODING> &source, Ring<ENCOD
 }
 
 // The slow path, for an x that the TMA cannot read. Such a block has no sharers.
-template <tmm_encoding ENCODING, int TOKENS>
-TMM_DEVICE void gather_x(const Arguments &a, const Tile &tile, Ring<ENCODING, TOKENS> ring) {
+template <typename Ring>
+TMM_DEVICE void gather_x(const Arguments &a, const Tile &tile, Ring ring) {
     if (in_cluster(a)) cluster_wait();
     wait_for_previous_kernel();
 #pragma unroll 1
     for (int i = 0; i < tile.chunks; i++, ring.advance()) {
         if (i >= ring.stages) ring.wait_until_empty();
-        gather_rows(ring.x(), a.x, tile.batch, tile.first_token, tile.tokens, tile.first_chunk + i,
-                    a.k);
+#pragma unroll 1
+        for (int line = 0; line < Ring::LINES; line++) {
+            gather_rows(ring.x() + line * Ring::LINE_BYTES, a.x, tile.batch, tile.first_token,
+                        tile.tokens, (tile.first_chunk + i) * Ring::LINES + line, a.k);
+        }
         show_stores_to_wgmma();
         __syncwarp();
         if (elect_one()) arrive(ring.full(ring.stage));
     }
 }
 
-template <tmm_encoding ENCODING, int TOKENS>
-TMM_DEVICE void produce_x(const Arguments &a, const Tile &tile, const CUtensorMap &map,
-                          Ring<ENCODING, TOKENS> ring) {
+template <typename Ring>
+TMM_DEVICE void produce_x(const Arguments &a, const Tile &tile, const CUtensorMap &map, Ring ring) {
     if (in_cluster(a)) cluster_arrive();
     if (a.x_access != TMM_ACCESS_ROWS) return gather_x(a, tile, ring);
 
     // Each sharer fetches its part of the tokens for all.
-    const int sharers = sharers_of<TOKENS>(a), own_token = tile.sharer * (TOKENS / sharers);
+    const int sharers = Ring::sharers(a), own_token = tile.sharer * (Ring::TOKENS / sharers);
     uint16_t blocks = 0;
     for (int i = 0; i < sharers; i++) blocks |= 1 << (i * a.schedule.splits + tile.split);
     const auto request = [&](int i) {
-        const int3 box =
-            box_at(a.x, tile, (tile.first_chunk + i) * TMM_CHUNK, tile.first_token + own_token);
-        const uint32_t target = shared_address(ring.x()) + own_token * TMM_ROW_BYTES;
-        arrive_expecting(ring.full(ring.stage), ring.X_BYTES);
-        if (sharers > 1) {
-            copy_box_to_blocks(target, map, box, ring.full(ring.stage), blocks);
-        } else {
-            copy_box(target, map, box, ring.full(ring.stage), evict_normally());
+        arrive_expecting(ring.full(ring.stage), Ring::X_BYTES);
+#pragma unroll
+        for (int line = 0; line < Ring::LINES; line++) {
+            const int3 box =
+                box_at(a.x, tile, ((tile.first_chunk + i) * Ring::LINES + line) * TMM_LINE,
+                       tile.first_token + own_token);
+            const uint32_t target =
+                shared_address(ring.x()) + line * Ring::LINE_BYTES + own_token * TMM_ROW_BYTES;
+            if (sharers > 1) {
+                copy_box_to_blocks(target, map, box, ring.full(ring.stage), blocks);
+            } else {
+                copy_box(target, map, box, ring.full(ring.stage), evict_normally());
+            }
         }
     };
     if (sharers > 1) cluster_wait();

@@ -4,8 +4,8 @@
 // one. From 32 tokens on, that costs more than the two barriers here.
 #pragma once
 
-#include "cuda/common/arguments.cuh"
-#include "cuda/ptx/hopper.cuh"
+#include "cuda/common/tile.cuh"
+#include "cuda/ptx/tma.cuh"
 
 namespace tmm {
 

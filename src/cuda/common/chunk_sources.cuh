@@ -1,10 +1,11 @@
-// How a warp of the mma kernel copies one chunk of its tile into shared memory, with cp.async.
+// How a warp copies one line of x, or one chunk of weights, into shared memory with cp.async.
 //
 // `fetch` takes PREFETCH to pull the chunk only into L2.
-// Rows past the end are left as they are: they reach only sums that are dropped.
+// A count of 0 ROWS or PANELS leaves it to run time. Rows past the end are left as they are: they
+// reach only sums that are dropped.
 #pragma once
 
-#include "cuda/common/arguments.cuh"
+#include "cuda/common/tile.cuh"
 
 namespace tmm {
 
@@ -14,6 +15,12 @@ struct Rows {
     tmm_access access;
     int batch, first, count, k;
 };
+
+// Up to `most` rows of a plain weight, from the tile's first in that half on.
+TMM_DEVICE Rows half_of_tile(const Arguments &a, const Tile &tile, int half, int most) {
+    const int row = half * a.half + tile.first_row(), end = half ? a.n : min(a.half, a.n);
+    return {a.weight, a.weight_access, tile.batch, row, min(most, end - row), a.k};
+}
 
 // The lane's addresses are worked out once, so that a copy costs three instructions.
 template <int ROWS>
@@ -34,11 +41,11 @@ struct AlignedRows {
     }
 
     template <bool PREFETCH = false>
-    TMM_DEVICE void fetch(char *tile, int chunk) const {
-        const char *piece = first_piece + uint64_t{static_cast<uint32_t>(chunk)} * TMM_ROW_BYTES;
-        const bool past_k = chunk * TMM_CHUNK >= k_left;
-#pragma unroll
-        for (int i = 0; i < ROWS; i += 4, piece += four_rows) {
+    TMM_DEVICE void fetch(char *tile, int line) const {
+        const char *piece = first_piece + uint64_t{static_cast<uint32_t>(line)} * TMM_ROW_BYTES;
+        const bool past_k = line * TMM_LINE >= k_left;
+#pragma unroll(ROWS ? ROWS : 2)
+        for (int i = 0; i < (ROWS ? ROWS : rows_left); i += 4, piece += four_rows) {
             if constexpr (PREFETCH) {
                 if (i < rows_left && !past_k) prefetch_line(piece);
             } else {
@@ -57,18 +64,18 @@ struct StridedRows {
     TMM_DEVICE explicit StridedRows(const Rows &covered) : rows(covered) {}
 
     template <bool PREFETCH = false>
-    TMM_DEVICE void fetch(char *tile, int chunk) const {
+    TMM_DEVICE void fetch(char *tile, int line) const {
         if (PREFETCH) return;
         if (rows.access == TMM_ACCESS_ELEMENTS) {
-            gather_rows(tile, rows.operand, rows.batch, rows.first, rows.count, chunk, rows.k);
+            gather_rows(tile, rows.operand, rows.batch, rows.first, rows.count, line, rows.k);
             return;
         }
         // A piece is eight values of one row or, in a [k, n] weight, one k of eight rows.
         const bool along_k = rows.access == TMM_ACCESS_ROWS;
 #pragma unroll 1
         for (int i = threadIdx.x % 32; i < 8 * ROWS; i += 32) {
-            const int row = along_k ? i / 8 : i / TMM_CHUNK * 8;
-            const int column = chunk * TMM_CHUNK + (along_k ? i % 8 * 8 : i % TMM_CHUNK);
+            const int row = along_k ? i / 8 : i / TMM_LINE * 8;
+            const int column = line * TMM_LINE + (along_k ? i % 8 * 8 : i % TMM_LINE);
             if (row >= rows.count) break;
             const int elements = column >= rows.k ? 0
                                  : along_k        ? rows.k - column
@@ -86,17 +93,16 @@ using RowSource = std::conditional_t<ANY_STRIDES, StridedRows<ROWS>, AlignedRows
 
 template <tmm_encoding ENCODING, int PANELS, bool ANY_STRIDES>
 struct PanelSource {
-    static constexpr int UNIT = TMM_UNIT_BYTES(ENCODING);
     const char *first_piece;
     int64_t chunk_bytes;
     int place, bytes_left;
 
     TMM_DEVICE PanelSource(const Arguments &a, const Tile &tile)
-        : chunk_bytes(int64_t{a.panels} * UNIT),
+        : chunk_bytes(int64_t{a.panels} * unit_bytes<ENCODING>(a.matrix)),
           place(threadIdx.x % 32 * 16),
-          bytes_left(tile.panels * UNIT - place) {
-        first_piece =
-            static_cast<const char *>(a.weight.data) + int64_t{tile.first_panel} * UNIT + place;
+          bytes_left(tile.panels * unit_bytes<ENCODING>(a.matrix) - place) {
+        first_piece = tile.packed(a).units() +
+                      int64_t{tile.first_panel} * unit_bytes<ENCODING>(a.matrix) + place;
         pin(first_piece);
     }
 
@@ -104,8 +110,9 @@ struct PanelSource {
     TMM_DEVICE void fetch(char *stage, int chunk) const {
         if (PREFETCH) return; // A packed weight never has to wait.
         const char *piece = first_piece + static_cast<uint32_t>(chunk) * chunk_bytes;
-#pragma unroll
-        for (int i = 0; i < PANELS * UNIT; i += 32 * 16) {
+        constexpr int MOST_BYTES = PANELS * Traits<ENCODING>::MOST_UNIT_BYTES;
+#pragma unroll(PANELS ? MOST_BYTES : 4)
+        for (int i = 0; i < (PANELS ? MOST_BYTES : bytes_left); i += 32 * 16) {
             copy_or_clear_16(i < bytes_left, shared_address(stage) + place + i, piece + i, false);
         }
     }
@@ -116,13 +123,8 @@ struct PanelSource<TMM_ENCODING_PLAIN, PANELS, ANY_STRIDES> {
     static constexpr int ROWS = PANELS * TMM_HALF_PANEL;
     RowSource<ROWS, ANY_STRIDES> first, second;
 
-    static TMM_DEVICE Rows half(const Arguments &a, const Tile &tile, int start, int end) {
-        const int row = start + tile.first_row();
-        return {a.weight, a.weight_access, tile.batch, row, min(ROWS, end - row), a.k};
-    }
-
     TMM_DEVICE PanelSource(const Arguments &a, const Tile &tile)
-        : first(half(a, tile, 0, min(a.half, a.n))), second(half(a, tile, a.half, a.n)) {}
+        : first(half_of_tile(a, tile, 0, ROWS)), second(half_of_tile(a, tile, 1, ROWS)) {}
 
     template <bool PREFETCH = false>
     TMM_DEVICE void fetch(char *stage, int chunk) const {

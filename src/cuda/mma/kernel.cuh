@@ -11,10 +11,12 @@
 #include "cuda/common/launch.cuh"
 #include "cuda/common/mailbox.cuh"
 #include "cuda/common/panel_reader.cuh"
-#include "cuda/mma/chunk_sources.cuh"
+#include "cuda/formats/multiply.cuh"
+#pragma once
+
+#include "cuda/common/chunk_sources.cuh"
 
 namespace tmm {
-namespace {
 
 // Waits until at most `pending` of the lane's groups of copies are in flight.
 TMM_DEVICE void wait_for_stage(int pending) {
@@ -30,50 +32,43 @@ TMM_DEVICE void wait_for_stage(int pending) {
 template <typename T, tmm_encoding ENCODING, int TOKENS, bool X_MAY_BE_LATE, int PANELS,
           typename Reader>
 TMM_DEVICE void multiply_chunk(float (&sums)[PANELS][TOKENS / 2], const Reader (&readers)[PANELS],
-                               const char *x_tile, const char *weights, int lane) {
-    uint32_t x[TOKENS / 8][2 * STEPS];
+                               SharedX x, const char *weights, int chunk) {
+    constexpr int STRIPS = Traits<ENCODING>::STRIPS, GROUPS = TOKENS / TMM_GROUP;
+    constexpr bool HOLDS_X = STRIPS == 2 || (PANELS > 1 && GROUPS == 1); // As registers allow.
+    HeldX<GROUPS, STRIPS> held;
 #pragma unroll
     for (int p = 0; p < PANELS; p++) {
-        constexpr bool SCALE_CHUNKS = ENCODING == TMM_ENCODING_FP8_BLOCKS;
-        Fragments w;
-        readers[p].read(w, weights, lane);
-        if (p == 0) {
-            if (X_MAY_BE_LATE) pin(w), wait_for_copies<0>(), __syncwarp();
-#pragma unroll
-            for (int i = 0; i < TOKENS / 4; i++) {
-                load_matrices(
-                    x[i / 2] + i % 2 * 4,
-                    shared_address(x_tile) + swizzled(i / 2 * 8 + lane % 8, i % 2 * 4 + lane / 8));
-            }
+        typename Reader::Unit unit;
+        readers[p].load(unit, weights, chunk);
+        if (p == 0 && X_MAY_BE_LATE) {
+            if constexpr (STRIPS == 2) pin(unit.fragments);
+            wait_for_copies<0>(), __syncwarp();
         }
-        float chunk_sums[TOKENS / 2] = {};
-#pragma unroll
-        for (int s = 0; s < STEPS; s++) {
-#pragma unroll
-            for (int j = 0; j < TOKENS / 8; j++) {
-                mma<T>((SCALE_CHUNKS ? chunk_sums : sums[p]) + 4 * j, w + 4 * s, x[j] + 2 * s);
-            }
-        }
-        if constexpr (SCALE_CHUNKS) {
-            add_scaled(sums[p], chunk_sums, readers[p].block_scales(weights));
+        if constexpr (HOLDS_X) {
+            if (p == 0) held.load(x);
+            multiply_unit<T, ENCODING>(sums[p], readers[p], unit, held);
+        } else {
+            multiply_unit<T, ENCODING>(sums[p], readers[p], unit, x);
         }
     }
 }
 
 template <typename T, tmm_encoding ENCODING, int PANELS, int TOKENS, bool ANY_STRIDES>
-__global__ void __maxnreg__(TMM_MMA_REGISTERS(ENCODING, PANELS, TOKENS))
+__global__ void __maxnreg__(tmm_registers(TMM_FAMILY_MMA, ENCODING, PANELS, TOKENS))
     mma_kernel(const __grid_constant__ Arguments a) {
-    constexpr int GROUPS = TOKENS / TMM_GROUP;
+    constexpr int GROUPS = TOKENS / TMM_GROUP, LINES = Traits<ENCODING>::LINES;
     static_assert(PANELS * GROUPS * TMM_FRAGMENT_BYTES <= TOKENS * TMM_ROW_BYTES,
                   "sums reuse a stage");
     extern __shared__ __align__(1024) char shared[];
     let_next_kernel_start();
-    const Tile tile(a, PANELS, TOKENS);
+    constexpr bool FOR_GROUPS = ANY_STRIDES || TOKENS >= TMM_WIDE_TOKENS;
+    const Tile tile(a, PANELS, TOKENS, FOR_GROUPS);
+    if (FOR_GROUPS && tile.tokens <= 0) return;
     const int lane = threadIdx.x % 32, warp = __shfl_sync(~0U, threadIdx.x / 32, 0);
     const int slices = a.schedule.slices, stages = a.schedule.stages, splits = a.schedule.splits;
     const int first = tile.first_chunk + warp, end = tile.first_chunk + tile.chunks;
     const int stage_bytes = a.block.stage_bytes, ring_bytes = stages * stage_bytes;
-    const int x_bytes = tile.tokens * TMM_ROW_BYTES;
+    const int line_bytes = tile.tokens * TMM_ROW_BYTES, x_bytes = LINES * line_bytes;
     const int ringful_end = min(end, first + stages * slices);
     const bool early = ENCODING != TMM_ENCODING_PLAIN || a.static_weight;
     char *const ring = shared + warp * ring_bytes;
@@ -91,11 +86,15 @@ __global__ void __maxnreg__(TMM_MMA_REGISTERS(ENCODING, PANELS, TOKENS))
             weights.template fetch<true>(nullptr, chunk);
         }
     }
-    uint32_t tables[PANELS];
+    uint32_t row_info[PANELS];
 #pragma unroll
-    for (int p = 0; p < PANELS; p++) tables[p] = load_tables<ENCODING>(a, tile, p, lane);
+    for (int p = 0; p < PANELS; p++) row_info[p] = fetch_row_info<ENCODING>(a, tile, p);
     const RowSource<TOKENS, ANY_STRIDES> x(
         {a.x, a.x_access, tile.batch, tile.first_token, tile.tokens, a.k});
+    const auto fetch_x = [&](char *stage, int chunk) {
+#pragma unroll(ANY_STRIDES ? 1 : LINES)
+        for (int i = 0; i < LINES; i++) x.fetch(stage + i * line_bytes, chunk * LINES + i);
+    };
 
     // The first warps each finish one fragment of the tile.
     const int own_panel = warp / GROUPS, own_group = warp % GROUPS;
@@ -115,7 +114,7 @@ __global__ void __maxnreg__(TMM_MMA_REGISTERS(ENCODING, PANELS, TOKENS))
     char *stage = ring;
 #pragma unroll 1
     for (int chunk = first; chunk < ringful_end; chunk += slices, stage += stage_bytes) {
-        x.fetch(stage, chunk);
+        fetch_x(stage, chunk);
         if (!early) weights.fetch(stage + x_bytes, chunk);
         if (streams) commit_copies();
     }
@@ -124,7 +123,7 @@ __global__ void __maxnreg__(TMM_MMA_REGISTERS(ENCODING, PANELS, TOKENS))
     if (finishes) epilogue.load_terms(a);
     PanelReader<T, ENCODING, ANY_STRIDES> readers[PANELS];
 #pragma unroll
-    for (int p = 0; p < PANELS; p++) readers[p].open(a, tile, PANELS, p, lane, tables[p]);
+    for (int p = 0; p < PANELS; p++) readers[p].open(a, tile, PANELS, p, row_info[p]);
 
     float sums[PANELS][TOKENS / 2] = {};
     stage = ring;
@@ -132,12 +131,13 @@ __global__ void __maxnreg__(TMM_MMA_REGISTERS(ENCODING, PANELS, TOKENS))
 #pragma unroll 1
         for (int chunk = first; chunk < end; chunk += slices) {
             wait_for_stage(stages - 1);
-            multiply_chunk<T, ENCODING, TOKENS, false>(sums, readers, stage, stage + x_bytes, lane);
+            multiply_chunk<T, ENCODING, TOKENS, false>(
+                sums, readers, {shared_address(stage), line_bytes}, stage + x_bytes, chunk);
             __syncwarp();
             const int next = chunk + stages * slices;
             if (next < end) {
                 weights.fetch(stage + x_bytes, next);
-                x.fetch(stage, next);
+                fetch_x(stage, next);
             }
             commit_copies();
             stage = stage + stage_bytes == ring + ring_bytes ? ring : stage + stage_bytes;
@@ -146,7 +146,8 @@ __global__ void __maxnreg__(TMM_MMA_REGISTERS(ENCODING, PANELS, TOKENS))
         wait_for_stage(early ? 1 : 0);
 #pragma unroll 1
         for (int chunk = first; chunk < end; chunk += slices, stage += stage_bytes) {
-            multiply_chunk<T, ENCODING, TOKENS, true>(sums, readers, stage, stage + x_bytes, lane);
+            multiply_chunk<T, ENCODING, TOKENS, true>(
+                sums, readers, {shared_address(stage), line_bytes}, stage + x_bytes, chunk);
         }
         __syncwarp();
     }
@@ -175,12 +176,12 @@ template <typename T, tmm_encoding ENCODING>
 struct MmaFamily {
     template <int PANELS, int TOKENS, bool ANY_STRIDES = false>
     static tmm_status start_tile(const Launch &launch, Arguments &a) {
-        return launch_kernel<mma_kernel<T, ENCODING, PANELS, TOKENS, ANY_STRIDES>>(launch, a);
+        return launch_grids<mma_kernel<T, ENCODING, PANELS, TOKENS, ANY_STRIDES>>(launch, a);
     }
 
     static tmm_status start(const Launch &launch) {
-        Arguments a = make_arguments(launch.schedule, launch.problem);
-        if (!tmm_cuda_has_aligned_rows(&launch.problem)) {
+        Arguments a = make_arguments(launch);
+        if (!a.aligned_x || !tmm_cuda_weight_is_aligned(&launch.problem)) {
             return start_tile<TMM_MMA_STRIDED_PANELS, TMM_MMA_STRIDED_TOKENS, true>(launch, a);
         }
         const int tokens = launch.schedule.tokens;
@@ -193,10 +194,4 @@ struct MmaFamily {
     }
 };
 
-} // namespace
 } // namespace tmm
-
-tmm_status tmm_cuda_launch_mma(const tmm_cuda_schedule *schedule, const tmm_problem *problem,
-                               const tmm_device_info *info, void *stream, tmm_error *err) {
-    return tmm::launch_family<tmm::MmaFamily>({*schedule, *problem, *info, stream, err});
-}

@@ -14,9 +14,11 @@ inline bool gains_by_long_reads(const Arguments &a, const Launch &launch) {
 }
 
 inline tmm_status map_x(CUtensorMap &map, const Arguments &a, const Launch &launch) {
-    const tmm_cuda_map_axis axes[] = {{a.k, 1, TMM_CHUNK},
-                                      {a.m, a.x.row_stride, a.schedule.tokens / a.schedule.sharers},
-                                      {launch.problem.batch, a.x.batch_stride, 1}};
+    const int64_t rows = a.grouped ? launch.problem.groups.rows : a.m;
+    const tmm_cuda_map_axis axes[] = {
+        {a.k, 1, TMM_LINE},
+        {rows, a.x.row_stride, a.schedule.tokens / a.schedule.sharers},
+        {launch.problem.batch, a.x.batch_stride, 1}};
     return tmm_cuda_encode_map(&map, a.x.data, axes, 3, false, launch.err);
 }
 
@@ -26,11 +28,11 @@ inline tmm_status map_weight(CUtensorMap &map, const Arguments &a, const Launch 
                                    launch.err);
     };
     const int64_t row = a.weight.row_stride;
-    const tmm_cuda_map_axis k = {a.k, 1, TMM_CHUNK};
-    const tmm_cuda_map_axis batch = {launch.problem.batch, a.weight.batch_stride, 1};
+    const tmm_cuda_map_axis k = {a.k, 1, TMM_LINE};
+    const int64_t matrices = a.grouped ? launch.problem.groups.experts : launch.problem.batch;
+    const tmm_cuda_map_axis batch = {matrices, a.weight.batch_stride, 1};
     if (a.weight_access == TMM_ACCESS_COLUMNS) {
-        return encode({{a.n, 1, TMM_CHUNK}, {a.k, a.weight.column_stride, TMM_CHUNK}, batch},
-                      false);
+        return encode({{a.n, 1, TMM_LINE}, {a.k, a.weight.column_stride, TMM_LINE}, batch}, false);
     }
     const bool long_reads = gains_by_long_reads(a, launch);
     if (!a.whole_panels) {

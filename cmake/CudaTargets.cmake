@@ -1,0 +1,39 @@
+# Turns THINMM_CUDA_ARCHITECTURES into nvcc's options, `portable_targets`.
+#
+# Machine code for X.0 serves every X.y GPU. From 9.0 on, all of it is assembled from the same PTX,
+# which is also what a later GPU compiles for itself.
+set(THINMM_CUDA_ARCHITECTURES "80-real;90;100-real;120-real" CACHE STRING
+    "GPUs to build for: N for machine code and PTX, N-real or N-virtual for one of them")
+
+set(virtual_targets)
+foreach(entry ${THINMM_CUDA_ARCHITECTURES})
+  if(NOT entry MATCHES "^([89][0-9]|[1-9][0-9][0-9])[af]?(-real|-virtual)?$")
+    message(FATAL_ERROR "THINMM_CUDA_ARCHITECTURES has '${entry}'. Give compute capabilities from "
+                        "80 on, such as \"89;120\".")
+  endif()
+  set(number ${CMAKE_MATCH_1})
+  set(kind "${CMAKE_MATCH_2}")
+  set(virtual ${number})
+  if(number GREATER 90)
+    set(virtual 90)
+  endif()
+  list(APPEND virtual_targets ${virtual})
+  # An nvcc from before Blackwell leaves it to the PTX.
+  if(number GREATER 90 AND CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.8)
+    set(kind -virtual)
+  endif()
+  if(NOT kind STREQUAL "-virtual")
+    list(APPEND code_of_${virtual} sm_${number})
+  endif()
+  if(NOT kind STREQUAL "-real")
+    list(APPEND code_of_${virtual} compute_${virtual})
+  endif()
+endforeach()
+
+set(portable_targets)
+list(REMOVE_DUPLICATES virtual_targets)
+foreach(virtual ${virtual_targets})
+  list(REMOVE_DUPLICATES code_of_${virtual})
+  list(JOIN code_of_${virtual} "," code)
+  list(APPEND portable_targets "--generate-code=arch=compute_${virtual},code=[${code}]")
+endforeach()

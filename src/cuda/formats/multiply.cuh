@@ -1,0 +1,100 @@
+// Multiplies one unit by x with mma.sync, whatever the format.
+//
+// Lane 4g + t has four sums for each group of 8 tokens: tokens 2t and 2t + 1 of row g of the
+// panel's first half, and the same of its second half.
+#pragma once
+
+#include "cuda/formats/unit.cuh"
+
+namespace tmm {
+
+template <int COUNT>
+TMM_DEVICE void add_scaled(float (&sums)[COUNT], const float (&span_sums)[COUNT], float2 scales) {
+#pragma unroll
+    for (int i = 0; i < COUNT; i++)
+        sums[i] = fmaf(span_sums[i], i / 2 % 2 ? scales.y : scales.x, sums[i]);
+}
+
+// Where the lane points ldmatrix, for the first strip of a tile.
+TMM_DEVICE uint32_t place_in_x() { return swizzled(lane_index() % 8, lane_index() / 8); }
+
+// One chunk of x in shared memory: for each of its lines, a swizzled tile [token][64].
+struct SharedX {
+    uint32_t address;
+    int line_bytes; // From one line's tile to the next.
+    uint32_t place = place_in_x();
+
+    // The four registers of 8 tokens and one strip.
+    TMM_DEVICE void get(uint32_t *registers, int group, int strip) const {
+        load_matrices(registers, address + (place ^ strip % 2 * 64) + strip / 2 * line_bytes +
+                                     group * 8 * TMM_ROW_BYTES);
+    }
+};
+
+// The same in registers, for a warp that has several panels.
+template <int GROUPS, int STRIPS>
+struct HeldX {
+    uint32_t held[GROUPS][STRIPS][4];
+
+    TMM_DEVICE void load(const SharedX &x) {
+#pragma unroll
+        for (int i = 0; i < GROUPS * STRIPS; i++)
+            x.get(held[i / STRIPS][i % STRIPS], i / STRIPS, i % STRIPS);
+    }
+
+    TMM_DEVICE void get(uint32_t *registers, int group, int strip) const {
+#pragma unroll
+        for (int i = 0; i < 4; i++) registers[i] = held[group][strip][i];
+    }
+};
+
+template <typename T>
+constexpr uint32_t PAIR_OF_ONES = is_bf16<T> ? 0x3F803F80U : 0x3C003C00U;
+
+template <typename T, int COUNT, typename X>
+TMM_DEVICE void multiply_strip(float (&sums)[COUNT], const Strip &w, const X &x, int strip) {
+#pragma unroll
+    for (int j = 0; j < COUNT / 4; j++) {
+        uint32_t tokens[4];
+        x.get(tokens, j, strip);
+        mma<T>(sums + 4 * j, w, tokens);
+        mma<T>(sums + 4 * j, w + 4, tokens + 2);
+    }
+}
+
+// `unit` comes from reader.load. The sums of a format with a factor still lack that.
+template <typename T, tmm_encoding ENCODING, int COUNT, typename AnyReader, typename X>
+TMM_DEVICE void multiply_unit(float (&sums)[COUNT], const AnyReader &reader,
+                              typename AnyReader::Unit &unit, const X &x) {
+    constexpr int STRIPS = Traits<ENCODING>::STRIPS, SPAN = Traits<ENCODING>::SPAN_STRIPS;
+    Strip w;
+    if constexpr (SPAN == 0) {
+#pragma unroll
+        for (int strip = 0; strip < STRIPS; strip++) {
+            reader.decode(w, unit, strip);
+            multiply_strip<T>(sums, w, x, strip);
+        }
+    } else {
+#pragma unroll
+        for (int first = 0; first < STRIPS; first += SPAN) {
+            float span_sums[COUNT] = {};
+            Scales scales;
+#pragma unroll
+            for (int strip = first; strip < first + SPAN; strip++) {
+                scales = reader.decode(w, unit, strip);
+                multiply_strip<T>(span_sums, w, x, strip);
+            }
+            add_scaled(sums, span_sums, scales.factor);
+            if constexpr (Traits<ENCODING>::HAS_OFFSETS) {
+                if (!reader.has_offsets()) continue;
+                float sums_of_x[COUNT] = {};
+#pragma unroll
+                for (uint32_t &pair : w) pair = PAIR_OF_ONES<T>;
+                multiply_strip<T>(sums_of_x, w, x, first);
+                add_scaled(sums, sums_of_x, scales.offset);
+            }
+        }
+    }
+}
+
+} // namespace tmm

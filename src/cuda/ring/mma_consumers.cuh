@@ -1,0 +1,42 @@
+// The ring kernel with mma.sync, which every GPU has. Its warps do not wait for each other, and
+// need fewer registers than wgmma's, but each reads x from shared memory for itself.
+#pragma once
+
+#include "cuda/formats/multiply.cuh"
+#include "cuda/ring/kernel.cuh"
+
+namespace tmm {
+
+template <typename T, tmm_encoding ENCODING, int TOKENS>
+__global__ void __maxnreg__(tmm_registers(TMM_FAMILY_TMA, ENCODING, 1, TOKENS))
+    ring_mma_kernel(const __grid_constant__ Arguments a, const __grid_constant__ CUtensorMap x_map,
+                    const __grid_constant__ CUtensorMap weight_map) {
+    run_ring<T, ENCODING, TOKENS, false>(
+        a, x_map, weight_map, [](auto &sums, auto walk, int /*panel*/, auto open_reader) {
+            const auto &reader = open_reader();
+            const uint32_t place = kept_in_register(place_in_x());
+#pragma unroll 1
+            while (walk.chunks_left > 0) {
+                typename Reader<T, ENCODING>::Unit unit;
+                walk.load(reader, unit);
+                multiply_unit<T, ENCODING>(
+                    sums, reader, unit,
+                    SharedX{shared_address(walk.ring.x()), walk.ring.LINE_BYTES, place});
+                walk.hand_back(walk.advance());
+            }
+        });
+}
+
+template <typename T, tmm_encoding ENCODING>
+struct RingMmaFamily {
+    template <int TOKENS>
+    struct Instance {
+        static constexpr auto KERNEL = ring_mma_kernel<T, ENCODING, TOKENS>;
+    };
+
+    static tmm_status start(const Launch &launch) {
+        return start_ring<Instance, tmm_most_tokens(TMM_FAMILY_TMA, ENCODING)>(launch);
+    }
+};
+
+} // namespace tmm
