@@ -19,7 +19,7 @@ static int read_flags(uint32_t *flags, PyObject *const *arguments) {
     return 0;
 }
 
-static int read_options(tmm_gemm_options *options, PyObject *const *arguments) {
+int tmm_py_read_gemm_options(tmm_gemm_options *options, PyObject *const *arguments) {
     if (tmm_py_read_activation(&options->activation, options->activation_constants,
                                arguments[TMM_PY_ACTIVATION],
                                arguments[TMM_PY_ACTIVATION_CONSTANTS]) < 0 ||
@@ -99,7 +99,8 @@ int tmm_py_read_call(tmm_py_call *self, PyObject *const *arguments, bool is_matm
     tmm_py_begin(&self->operands);
     self->call = (tmm_call){.is_matmul = is_matmul};
     self->out = NULL;
-    if (read_options(&self->call.options, arguments) < 0 || read_arrays(self, arguments) < 0) {
+    if (tmm_py_read_gemm_options(&self->call.options, arguments) < 0 ||
+        read_arrays(self, arguments) < 0) {
         return -1;
     }
     tmm_dtype out_dtype = TMM_DTYPE_NONE;

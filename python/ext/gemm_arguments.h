@@ -34,6 +34,10 @@ typedef struct tmm_py_call {
     tmm_dtype result_dtype;
 } tmm_py_call;
 
+/* Reads all but the arrays and out_dtype into zeroed `options`. Returns 0, or -1 with an exception
+ * set. */
+int tmm_py_read_gemm_options(tmm_gemm_options *options, PyObject *const *arguments);
+
 /* Borrows the arrays and checks the inputs. Returns 0, or -1 with an exception set; either way the
  * caller ends `operands`. */
 int tmm_py_read_call(tmm_py_call *self, PyObject *const *arguments, bool is_matmul);

@@ -32,7 +32,7 @@ static int64_t next_field(PyObject *layout, Py_ssize_t *position) {
     return field ? PyLong_AsLongLong(field) : -1;
 }
 
-static int read_layout(tmm_weight *packed, PyObject *weight) {
+int tmm_py_read_layout(tmm_weight *packed, PyObject *weight) {
     PyObject *layout = PyObject_GetAttr(weight, layout_name);
     if (!layout) return -1;
     Py_ssize_t position = 0;
@@ -52,7 +52,7 @@ tmm_py_array *tmm_py_add_packed(tmm_py_operands *operands, tmm_weight *packed, P
         Py_XDECREF(type);
         return NULL;
     }
-    if (read_layout(packed, weight) < 0) return NULL;
+    if (tmm_py_read_layout(packed, weight) < 0) return NULL;
     PyObject *object = PyObject_GetAttr(weight, storage_name);
     tmm_py_array *storage = object ? tmm_py_add_operand(operands, object, name) : NULL;
     Py_XDECREF(object);

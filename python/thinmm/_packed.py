@@ -1,5 +1,6 @@
 """Packed weights: a matrix, or a stack of them, in the layout that its device reads fastest."""
 
+import math
 import operator
 import sys
 from typing import Any
@@ -25,13 +26,23 @@ class PackedWeight:
     """
 
     __module__ = "thinmm"
-    __slots__ = ("__weakref__", "_framework", "_layout", "_quantized", "_storage")
+    __slots__ = (
+        "__weakref__",
+        "_framework",
+        "_layout",
+        "_leaves",
+        "_origin",
+        "_quantized",
+        "_storage",
+    )
 
     def __init__(self, storage: Any, layout: Layout, framework: str = "torch") -> None:
         self._storage = storage
         self._layout = layout
         self._framework = framework
         self._quantized = False
+        self._leaves: Any = None  # These two are the weight as a JAX pytree, once it has been one.
+        self._origin: Any = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -57,7 +68,7 @@ class PackedWeight:
     @property
     def nbytes(self) -> int:
         """All the memory that it holds, scales and spare room included."""
-        return int(self._storage.shape[0])
+        return int(math.prod(self._storage.shape))
 
     @property
     def group_size(self) -> int | None:
@@ -99,10 +110,9 @@ class PackedWeight:
         index, count = operator.index(index), self._layout[_EXPERTS]
         if not 0 <= index < count:
             raise error("EXPERT_INDEX", index=index, count=count)
-        size = self._storage.shape[0] // count
         layout = (*self._layout[:_EXPERTS], 0, *self._layout[_EXPERTS + 1 :])
-        one = PackedWeight(self._storage[index * size :][:size], layout, self._framework)
-        one._quantized = self._quantized
+        one = PackedWeight(self._storage.reshape(count, -1)[index], layout, self._framework)
+        one._quantized, one._origin = self._quantized, self._origin
         return one
 
     def to(self, device: Any) -> "PackedWeight":

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from thinmm import _core
+from thinmm import _core, _frameworks
 from thinmm._errors import error
 from thinmm._packed import PackedWeight, check_source, packed_from, torch_of
 
@@ -130,7 +130,12 @@ def unpack(packed: PackedWeight, rows: Any = None, *, dtype: Any = None) -> Any:
             every matrix of a stack).
         dtype: For a lossy format: bfloat16, float16 or float32, to get values instead of codes.
     """
-    torch = torch_of(packed._storage) if isinstance(packed, PackedWeight) else None
+    storage = packed._storage if isinstance(packed, PackedWeight) else None
+    if storage is not None and _frameworks.has_jax_tracer(storage, rows):
+        from thinmm._jax import hooks
+
+        return hooks.unpack(packed, rows, dtype)
+    torch = torch_of(storage)
     if torch and _is_traced(torch, packed._storage):
         from thinmm._torch import library  # noqa: F401
 

@@ -10,6 +10,8 @@ typedef struct tmm_call {
     const tmm_tensor *weight; /* NULL when `packed` is given. */
     const tmm_weight *packed;
     bool is_matmul; /* The weight is [..., k, n] instead of [n, k]. */
+    /* Work in flight may write even a packed weight, so it is static only if the flags say so. */
+    bool weight_in_flight;
     tmm_gemm_options options;
 
     /* Found by tmm_check_inputs. */

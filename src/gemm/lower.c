@@ -106,7 +106,7 @@ void tmm_lower(tmm_lowered *lowered, const tmm_call *call, const tmm_tensor *out
         .norm = {operand_of(call->k ? options->norm : NULL, 0, 1, 0, 1), options->norm_eps,
                  options->norm_offset},
         .workspace = options->workspace,
-        .flags = options->flags | (call->packed ? TMM_STATIC_WEIGHT : 0),
+        .flags = options->flags | (call->packed && !call->weight_in_flight ? TMM_STATIC_WEIGHT : 0),
     };
 }
 

@@ -92,6 +92,11 @@ def is_array_of(framework: str, value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get(module), base, ()))
 
 
+def has_jax_tracer(*values: object) -> bool:
+    tracer = getattr(sys.modules.get("jax.core"), "Tracer", None)
+    return bool(tracer and any(isinstance(value, tracer) for value in values))
+
+
 def number_of_dtype(dtype: Any, name: str) -> int:
     if isinstance(dtype, type):  # A scalar type, such as np.float32 or jnp.bfloat16.
         text = dtype.__name__

@@ -7,8 +7,10 @@ import jax.numpy as jnp
 
 from thinmm._errors import error
 from thinmm._frameworks import numpy
+from thinmm._jax import pytree  # noqa: F401  It registers PackedWeight.
 
 DTYPES = numpy.DTYPES
+HOOKS = "thinmm._jax.hooks"
 
 from_dlpack = jax.dlpack.from_dlpack
 to_dlpack = operator.methodcaller("__dlpack__")  # Given no stream, it waits for the values.

@@ -93,6 +93,7 @@ def test_negated_view_is_multiplied_with_its_sign(device):
 def test_tracing_is_refused_by_name(framework, transform):
     x, weight, _ = operands((framework, "cpu"))
     transformed = getattr(module(framework), transform)
-    for function in (lambda w: thinmm.linear(x, w).sum(), thinmm.pack):
+    multiplying = [lambda w: thinmm.linear(x, w).sum()] if framework == "mlx" else []
+    for function in (thinmm.pack, *multiplying):
         with raises("TRACED_ARRAY", transform):
             transformed(function)(weight)

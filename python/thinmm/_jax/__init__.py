@@ -1,0 +1,1 @@
+"""thinmm inside JAX's transformations. Imported only once JAX has been."""
