@@ -25,8 +25,9 @@ TMM_API TMM_NODISCARD tmm_status tmm_tuning_save(const tmm_tuning *tuning, const
                                                  tmm_error *err);
 
 /**
- * Makes a table from a file. One that is damaged, was made for a device that this machine lacks or
- * names an unknown tactic is refused whole, and `*tuning` is left as it was.
+ * Makes a table from a file. One that is damaged, or was made for a device that this machine lacks,
+ * is refused whole, and `*tuning` is left as it was. A line whose tactic no longer exists is
+ * skipped.
  */
 TMM_API TMM_NODISCARD tmm_status tmm_tuning_load(tmm_tuning **tuning, const char *path,
                                                  tmm_error *err);
@@ -34,6 +35,9 @@ TMM_API TMM_NODISCARD tmm_status tmm_tuning_load(tmm_tuning **tuning, const char
 /** As tmm_tuning_load, from the `size` bytes of a file. */
 TMM_API TMM_NODISCARD tmm_status tmm_tuning_parse(tmm_tuning **tuning, const char *text,
                                                   size_t size, tmm_error *err);
+
+/** How many lines of its file named a tactic that this release lacks. `tuning` may be NULL. */
+TMM_API int32_t tmm_tuning_skipped(const tmm_tuning *tuning);
 
 /** `tuning` may be NULL. */
 TMM_API void tmm_tuning_free(tmm_tuning *tuning);

@@ -47,13 +47,16 @@ static PyObject *read_table(PyObject *path) {
     return capsule;
 }
 
+/* Returns how many of the file's lines were skipped. */
 static PyObject *load_tuning(PyObject *Py_UNUSED(module), PyObject *path) {
     PyObject *table = path == Py_None ? Py_NewRef(Py_None) : read_table(path);
     if (!table) return NULL;
     PyObject *previous = table_in_use;
     table_in_use = table;
+    const int32_t skipped =
+        tmm_tuning_skipped(table == Py_None ? NULL : PyCapsule_GetPointer(table, NULL));
     Py_XDECREF(previous);
-    Py_RETURN_NONE;
+    return PyLong_FromLong(skipped);
 }
 
 static tmm_status create_for(tmm_tuning **tuning, const char *device_name, tmm_error *err) {

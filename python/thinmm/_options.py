@@ -13,7 +13,7 @@ ACTIVATIONS: dict[str, tuple[float, ...]] = _core.activations()
 
 
 class Call(NamedTuple):
-    """In the order of ext/gemm_arguments.h. Exported PyTorch programs hold it too: only append."""
+    """In the order of ext/gemm_arguments.h."""
 
     x: Array
     weight: Array  # Or a PackedWeight.

@@ -9,7 +9,7 @@ from thinmm._catalog.search import explain
 from thinmm._errors import Error, error, refusal
 from thinmm._plan import Plan
 
-_IGNORED = ("TUNING_DAMAGED", "TUNING_FOREIGN", "TUNING_FULL", "UNKNOWN_TACTIC")
+_IGNORED = ("TUNING_DAMAGED", "TUNING_FOREIGN", "TUNING_FULL")
 
 
 def save_tuning(path: str | os.PathLike[str], choices: Iterable[tuple[Plan, str]]) -> None:
@@ -27,11 +27,11 @@ def save_tuning(path: str | os.PathLike[str], choices: Iterable[tuple[Plan, str]
 def load_tuning(path: str | os.PathLike[str] | None) -> bool:
     """Use this file's choices from now on, in place of any others; None goes back to none.
 
-    A file that is damaged, is for another device or names an unknown tactic is ignored with a
-    warning, and False is returned.
+    A file that is damaged or is for another device is ignored with a warning, and False is
+    returned. Lines whose tactics this release lacks are skipped, with one warning.
     """
     try:
-        _core.load_tuning(path)
+        _warn_of_skipping(path, _core.load_tuning(path))
     except Error as problem:
         if explain(problem).name not in _IGNORED:
             raise
@@ -44,9 +44,16 @@ def load_from_environment() -> None:
     """The extension calls this before the first multiplication, unless `load_tuning` came first."""
     path = os.environ.get("THINMM_TUNING") or None
     try:
-        _core.load_tuning(path)
+        _warn_of_skipping(path, _core.load_tuning(path))
     except Error as problem:
         _warn_of_ignoring(path, problem)
+
+
+def _warn_of_skipping(path: object, count: int) -> None:
+    if count:
+        lines = f"{count} of the choices in {path}, whose tactics this release lacks"
+        advice = "run `thinmm tune` again to replace them"
+        warnings.warn(f"thinmm skips {lines}; {advice}", RuntimeWarning, stacklevel=3)
 
 
 def _warn_of_ignoring(path: object, problem: Error) -> None:

@@ -67,13 +67,12 @@ typedef struct tmm_problem {
  * expert e is a weight of its own at data + e * (nbytes / experts), and that stride is a multiple
  * of 128.
  *
- * A 16-bit weight for a lossy format is to be quantised, and comes with no parts. fp8: scale =
- * largest finite magnitude of the row / 448 (1 if that is 0), codes rounded to nearest even,
- * non-finite values coded as NaN. The others: see format/rounding.h. */
+ * A 16-bit weight for a lossy format is to be quantised, and comes with no parts. The rule is in
+ * the format's own file or, for those with groups, in format/rounding.h. */
 typedef struct tmm_pack_source {
     tmm_operand weight; /* [n, k], or [n, ceil(k / 2)] bytes of 4-bit codes. */
-    /* The parts, as in tmm_part. fp8's scale may have any float dtype, and is kept as fp32. Other
-     * scales have packed->scale_dtype, which is e8m0 for MXFP4 and e4m3 for NVFP4. */
+    /* The parts, as in tmm_part. With groups, the scale has packed->scale_dtype. Without, it may
+     * have any float dtype, and is kept as fp32. */
     tmm_operand scale;
     tmm_operand zero;      /* Or the offsets: packed->zero tells which. */
     tmm_operand row_scale; /* Absent for 1. A single value has a row stride of 0. */

@@ -52,6 +52,9 @@ typedef struct tmm_format_traits {
     int32_t group_size;     /* Where the format fixes it. */
     int32_t largest_zero;   /* Where that is less than the codes' dtype can hold. */
     tmm_set optional_parts; /* Besides the scale. */
+
+    /* Optional: says how to pack its codes to a caller who gives them as a plain weight. */
+    tmm_status (*refuse_bare_codes)(const char *argument, tmm_error *err);
 } tmm_format_traits;
 
 #define TMM_DECLARE_TRAITS(format, name) extern const tmm_format_traits tmm_##name##_traits;

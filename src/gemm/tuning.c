@@ -19,10 +19,12 @@ tmm_status tmm_tuning_create(tmm_tuning **tuning, tmm_device device, tmm_error *
     if (!created) return TMM_FAIL(err, OUT_OF_MEMORY, (int64_t)sizeof *created, "a tuning table");
     created->backend = backend;
     created->info = info;
-    created->count = 0;
+    created->count = created->skipped = 0;
     *tuning = created;
     return TMM_OK;
 }
+
+int32_t tmm_tuning_skipped(const tmm_tuning *tuning) { return tuning ? tuning->skipped : 0; }
 
 void tmm_tuning_free(tmm_tuning *tuning) { free(tuning); }
 

@@ -19,7 +19,7 @@ typedef struct tmm_tuning_entry {
 struct tmm_tuning {
     const tmm_backend *backend;
     tmm_device_info info;
-    int32_t count;
+    int32_t count, skipped;
     tmm_tuning_entry entries[TMM_TUNING_MAX_ENTRIES]; /* Sorted by key. */
 };
 

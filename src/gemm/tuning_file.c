@@ -12,6 +12,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "backend/lookup.h"
 #include "error/fail.h"
 #include "gemm/tuning.h"
 
@@ -88,7 +89,12 @@ static tmm_status read_entries(tmm_tuning *tuning, reader *file, tmm_error *err)
         if (!space || !tmm_read_tuning_key(&(tmm_tuning_key){0}, file->line)) {
             return damaged(file, "is not a key and a tactic", err);
         }
-        TMM_TRY(tmm_tuning_set(tuning, file->line, space + 1, err));
+        const char *tactic = space + strspn(space + 1, " ") + 1;
+        if (tmm_find_tactic(tuning->backend, tactic) < 0) {
+            tuning->skipped++;
+        } else {
+            TMM_TRY(tmm_tuning_set(tuning, file->line, tactic, err));
+        }
     }
     reader rest = *file;
     skip_blanks(&rest);

@@ -44,7 +44,10 @@ static tmm_status check_weight_dtype(const tmm_call *call, tmm_error *err) {
     if (call->packed ? tmm_packed_takes(call->packed, call->x->dtype) : dtype == call->x->dtype) {
         return TMM_OK;
     }
-    if (dtype == TMM_F8_E4M3FN) return TMM_FAIL(err, FP8_WEIGHT_NOT_PACKED, tmm_weight_name(call));
+    const tmm_format_traits *format = tmm_format_with_codes(dtype);
+    if (format && format->refuse_bare_codes) {
+        return format->refuse_bare_codes(tmm_weight_name(call), err);
+    }
     return TMM_FAIL(err, DTYPE_MISMATCH, tmm_weight_name(call), tmm_dtype_name(dtype),
                     tmm_x_name(call), tmm_dtype_name(call->x->dtype));
 }

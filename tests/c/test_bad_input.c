@@ -11,9 +11,10 @@ enum { M = 2, N = 64, K = 256 };
 
 /* All that a call may write, apart from `memory`, and all that it is given. */
 static struct arguments {
-    tmm_tensor x, weight, weight_t, out, unpacked, rows, scale, view;
+    tmm_tensor x, weight, weight_t, out, unpacked, rows, scale, view, codes, zero, group_index;
     tmm_packed packed, fp8, planned;
-    tmm_pack_options pack_options;
+    tmm_weight grouped, stack, described;
+    tmm_pack_options pack_options, with_parts;
     tmm_device_info info;
     tmm_dl_versioned managed;
     struct DLManagedTensorVersioned *exported;
@@ -26,6 +27,7 @@ static int pointers_seen, pointer_to_clear = -1;
 static tmm_tensor *tensors_seen[4];
 static size_t tensor_count;
 static tmm_packed *packed_seen;
+static tmm_weight *weight_seen;
 
 static void *required(const void *pointer) {
     return pointers_seen++ == pointer_to_clear ? NULL : (void *)pointer;
@@ -37,23 +39,38 @@ static tmm_tensor *tensor(tmm_tensor *view) { return required(optional_tensor(vi
 
 static tmm_packed *packed(tmm_packed *weight) { return required(packed_seen = weight); }
 
-#define ENTRIES(X)                                                                        \
-    X(tmm_linear, tensor(&a.out), tensor(&a.x), tensor(&a.weight), NULL)                  \
-    X(tmm_linear_packed, tensor(&a.out), tensor(&a.x), packed(&a.packed), NULL)           \
-    X(tmm_matmul, tensor(&a.out), tensor(&a.x), tensor(&a.weight_t), NULL)                \
-    X(tmm_pack_plan, required(&a.planned), tensor(&a.weight), required(&a.pack_options))  \
-    X(tmm_pack, packed(&a.packed), tensor(&a.weight), NULL)                               \
-    X(tmm_repack, packed(&a.packed), tensor(&a.weight), NULL)                             \
-    X(tmm_unpack, tensor(&a.unpacked), packed(&a.packed), optional_tensor(&a.rows), NULL) \
-    X(tmm_unpack_scale, tensor(&a.scale), packed(&a.fp8), NULL)                           \
-    X(tmm_from_dltensor, required(&a.view), required(&a.managed.dl_tensor))               \
-    X(tmm_from_dlpack, required(&a.view), required(&a.managed))                           \
-    X(tmm_to_dlpack, required(&a.exported), tensor(&a.x), NULL, NULL)                     \
-    X(tmm_describe_device, required(&a.info), cpu)                                        \
-    X(tmm_tuning_create, required(&a.made), cpu)                                          \
-    X(tmm_tuning_set, required(a.tuning), required(KEY), required("reference"))           \
-    X(tmm_tuning_save, required(a.tuning), required(a.path))                              \
-    X(tmm_tuning_load, required(&a.made), required(a.path))                               \
+static tmm_weight *weight(tmm_weight *described) { return required(weight_seen = described); }
+
+static tmm_pack_options *with_parts(void) {
+    a.with_parts.zero = optional_tensor(&a.zero);
+    a.with_parts.group_index = optional_tensor(&a.group_index);
+    return &a.with_parts;
+}
+
+#define ENTRIES(X)                                                                                \
+    X(tmm_linear, tensor(&a.out), tensor(&a.x), tensor(&a.weight), NULL)                          \
+    X(tmm_linear_packed, tensor(&a.out), tensor(&a.x), packed(&a.packed), NULL)                   \
+    X(tmm_matmul, tensor(&a.out), tensor(&a.x), tensor(&a.weight_t), NULL)                        \
+    X(tmm_pack_plan, required(&a.planned), tensor(&a.weight), required(&a.pack_options))          \
+    X(tmm_pack, packed(&a.packed), tensor(&a.weight), NULL)                                       \
+    X(tmm_repack, packed(&a.packed), tensor(&a.weight), NULL)                                     \
+    X(tmm_unpack, tensor(&a.unpacked), packed(&a.packed), optional_tensor(&a.rows), NULL)         \
+    X(tmm_unpack_scale, tensor(&a.scale), packed(&a.fp8), NULL)                                   \
+    X(tmm_linear_weight, tensor(&a.out), tensor(&a.x), weight(&a.grouped), NULL)                  \
+    X(tmm_weight_plan, required(&a.described), tensor(&a.codes), required(with_parts()))          \
+    X(tmm_weight_pack, weight(&a.grouped), tensor(&a.codes), with_parts())                        \
+    X(tmm_weight_repack, weight(&a.grouped), tensor(&a.codes), with_parts())                      \
+    X(tmm_weight_unpack, tensor(&a.unpacked), weight(&a.grouped), optional_tensor(&a.rows), NULL) \
+    X(tmm_weight_part, tensor(&a.group_index), weight(&a.grouped), TMM_PART_GROUP_INDEX, NULL)    \
+    X(tmm_weight_expert, required(&a.described), weight(&a.stack), 1)                             \
+    X(tmm_from_dltensor, required(&a.view), required(&a.managed.dl_tensor))                       \
+    X(tmm_from_dlpack, required(&a.view), required(&a.managed))                                   \
+    X(tmm_to_dlpack, required(&a.exported), tensor(&a.x), NULL, NULL)                             \
+    X(tmm_describe_device, required(&a.info), cpu)                                                \
+    X(tmm_tuning_create, required(&a.made), cpu)                                                  \
+    X(tmm_tuning_set, required(a.tuning), required(KEY), required("reference"))                   \
+    X(tmm_tuning_save, required(a.tuning), required(a.path))                                      \
+    X(tmm_tuning_load, required(&a.made), required(a.path))                                       \
     X(tmm_tuning_parse, required(&a.made), required(a.text), strlen(a.text))
 
 #define DEFINE(function, ...) \
@@ -85,6 +102,7 @@ static tmm_status call(const entry *e, tmm_error *err) {
     pointers_seen = allocations_seen = 0;
     tensor_count = 0;
     packed_seen = NULL;
+    weight_seen = NULL;
     return e->call(err);
 }
 
@@ -173,6 +191,21 @@ static void test_each_field_of_a_packed_weight_is_checked(const entry *e) {
     CHECK_REFUSED_WITH(e, p->device.type, (tmm_device_type)0, TMM_OK);
 }
 
+static void test_each_field_of_a_weight_is_checked(const entry *e) {
+    tmm_weight *const w = weight_seen;
+    if (!w) return;
+    CHECK_REFUSED_WITH(e, w->struct_size, 0, TMM_E_PACKED_INVALID);
+    CHECK_REFUSED_WITH(e, w->struct_size, SIZE_MAX, TMM_E_PACKED_INVALID);
+    CHECK_REFUSED_WITH(e, w->nbytes, w->nbytes / 2, TMM_E_PACKED_INVALID);
+    CHECK_REFUSED_WITH(e, w->experts, -1, TMM_E_PACKED_INVALID);
+    CHECK_REFUSED_WITH(e, w->experts, 3, TMM_E_PACKED_INVALID);
+    CHECK_REFUSED_WITH(e, w->group_size, 0, TMM_E_PACKED_INVALID);
+    CHECK_REFUSED_WITH(e, w->group_size, 48, TMM_E_PACKED_INVALID);
+    CHECK_REFUSED_WITH(e, w->scale_dtype, TMM_F64, TMM_E_PACKED_INVALID);
+    CHECK_REFUSED_WITH(e, w->zero, (tmm_zero)3, TMM_E_PACKED_INVALID);
+    CHECK_REFUSED_WITH(e, w->flags, 2, TMM_E_PACKED_INVALID);
+}
+
 static void test_values_that_name_nothing_are_harmless(void) {
     static const int32_t numbers[] = {INT32_MIN, -1, 12345, INT32_MAX};
     for (size_t i = 0; i < COUNT(numbers); i++) {
@@ -187,6 +220,7 @@ static void test_values_that_name_nothing_are_harmless(void) {
         CHECK(tmm_tuning_create(&a.made, unknown, NULL) == TMM_E_UNKNOWN_DEVICE && !a.made);
         CHECK(tmm_set_threads(n, NULL) == TMM_E_THREAD_COUNT);
     }
+    CHECK(tmm_tuning_skipped(NULL) == 0);
     tmm_tuning_free(NULL);
 }
 
@@ -218,6 +252,26 @@ static void make_arrays(void) {
     };
 }
 
+static void make_weights_with_groups(void) {
+    static const float one = 1;
+    static const tmm_tensor scale = {(void *)&one, {TMM_CPU, 0}, TMM_F32, 2, .shape = {N, 2}};
+    a.codes = tmm_matrix(memory, cpu, TMM_U8, N, K / 2);
+    a.zero = tmm_matrix(memory + 21504, cpu, TMM_U8, N, 2);
+    a.group_index = tmm_vector(memory + 22528, cpu, TMM_I32, K);
+    for (int32_t i = 0; i < K; i++) memory[22528 + 2 * i] = i % 2;
+    a.with_parts = (tmm_pack_options){sizeof a.with_parts, TMM_FORMAT_INT4, .scale = &scale};
+    a.grouped.struct_size = a.stack.struct_size = a.described.struct_size = sizeof(tmm_weight);
+    CHECK(tmm_weight_plan(&a.grouped, &a.codes, with_parts(), NULL) == TMM_OK);
+    CHECK(a.grouped.flags == TMM_HAS_GROUP_INDEX && a.grouped.nbytes <= 16384);
+    a.grouped.data = memory + 24576;
+    CHECK(tmm_weight_pack(&a.grouped, &a.codes, &a.with_parts, NULL) == TMM_OK);
+
+    const tmm_tensor experts = TENSOR(0, 2, N / 2, K);
+    const tmm_pack_options rounding = {sizeof rounding, TMM_FORMAT_INT4, .quantize = 1};
+    CHECK(tmm_weight_plan(&a.stack, &experts, &rounding, NULL) == TMM_OK);
+    a.stack.data = memory;
+}
+
 static void make_tuning_file(void) {
     (void)snprintf(a.path, sizeof a.path, "bad-input-%d.tuning", (int)getpid());
     CHECK(tmm_tuning_create(&a.tuning, cpu, NULL) == TMM_OK);
@@ -228,6 +282,7 @@ static void make_tuning_file(void) {
 
 int main(void) {
     make_arrays();
+    make_weights_with_groups();
     make_tuning_file();
     int allocations = 0;
     for (const entry *e = entries; e < entries + COUNT(entries); e++) {
@@ -237,6 +292,7 @@ int main(void) {
         test_each_null_pointer_is_refused(e);
         test_each_field_of_each_tensor_is_checked(e);
         test_each_field_of_a_packed_weight_is_checked(e);
+        test_each_field_of_a_weight_is_checked(e);
     }
     CHECK(allocations > 0);
     test_values_that_name_nothing_are_harmless();

@@ -1,17 +1,23 @@
 #include "call.h"
 
+#include "backend/activation_options.h"
+
 static tmm_dtype take_wide_dtype(input *in, tmm_dtype narrow) {
     return take(in, 2) ? TMM_F32 : narrow;
 }
 
 /* Its bytes are never packed here, so a call that has one is only planned. */
-static tmm_packed take_packed(input *in, tmm_dtype dtype, int64_t n, int64_t k) {
-    tmm_packed packed = {.n = n, .k = k, .device = {TMM_CPU, 0}, .nbytes = INT64_MAX};
-    const tmm_format format = (tmm_format)(TMM_FORMAT_TILED + take(in, 3));
-    const bool fp8 = format == TMM_FORMAT_FP8;
-    packed.format = (tmm_format)spoiled(in, (int32_t)format);
-    packed.dtype = (tmm_dtype)spoiled(in, (int32_t)(fp8 ? TMM_F8_E4M3FN : dtype));
-    packed.scaling = (tmm_scaling)spoiled(in, fp8 ? 1 + take(in, 3) : 0);
+static tmm_weight take_packed(input *in, tmm_dtype dtype, int64_t n, int64_t k) {
+    tmm_weight packed = take_description(in, dtype, n, k);
+    packed.nbytes = INT64_MAX;
+    packed.format = (tmm_format)spoiled(in, (int32_t)packed.format);
+    packed.dtype = (tmm_dtype)spoiled(in, (int32_t)packed.dtype);
+    packed.scaling = (tmm_scaling)spoiled(in, (int32_t)packed.scaling);
+    packed.scale_dtype = (tmm_dtype)spoiled(in, (int32_t)packed.scale_dtype);
+    packed.zero = (tmm_zero)spoiled(in, (int32_t)packed.zero);
+    packed.flags = (uint32_t)spoiled(in, (int32_t)packed.flags);
+    spoil(in, &packed.group_size);
+    spoil(in, &packed.experts);
     packed.device.type = (tmm_device_type)spoiled(in, TMM_CPU);
     int64_t address = INT64_MIN;
     spoil(in, &address);
@@ -25,10 +31,14 @@ static tmm_packed take_packed(input *in, tmm_dtype dtype, int64_t n, int64_t k) 
 
 static tmm_gemm_options take_options(input *in) {
     tmm_gemm_options options = {.struct_size = sizeof options};
-    options.activation = (tmm_activation)spoiled(in, take(in, TMM_SILU + 1));
-    options.gate = (tmm_gate)spoiled(in, take(in, 2));
+    options.activation = (tmm_activation)spoiled(in, take(in, TMM_ACTIVATION_COUNT));
+    options.gate = (tmm_gate)spoiled(in, take(in, TMM_GATE_COUNT));
+    for (int32_t i = 0; i < TMM_MAX_CONSTANTS; i++) {
+        options.activation_constants[i] = (float)spoiled(in, 0);
+    }
+    options.norm_eps = (float)spoiled(in, take(in, 2));
     options.flags = (uint32_t)spoiled(in, take(in, 8));
-    if (take(in, 2)) options.tactic = tmm_tactic_name(TMM_CPU, take(in, 16));
+    if (take(in, 2)) options.tactic = tmm_tactic_name(TMM_CPU, take(in, 32));
     if (take_rarely(in)) options.tactic = "%n";
     if (take_rarely(in)) options.struct_size = (size_t)take(in, sizeof options);
     return options;
@@ -60,6 +70,10 @@ void take_arguments(arguments *a, input *in, int64_t (*take_extent)(input *in)) 
         a->bias = take_tensor(in, take_wide_dtype(in, dtype), &n, 1);
         a->options.bias = &a->bias;
     }
+    if (take(in, 4) == 3) {
+        a->norm = take_tensor(in, take_wide_dtype(in, dtype), &k, 1);
+        a->options.norm = &a->norm;
+    }
     if (take(in, 2)) {
         a->residual = take(in, 2) ? a->out : take_tensor(in, take_wide_dtype(in, dtype), out, ndim);
         a->options.residual = &a->residual;
@@ -69,5 +83,5 @@ void take_arguments(arguments *a, input *in, int64_t (*take_extent)(input *in)) 
 tmm_status call(const arguments *a, tmm_error *err) {
     if (a->entry == LINEAR) return tmm_linear(&a->out, &a->x, &a->weight, &a->options, err);
     if (a->entry == MATMUL) return tmm_matmul(&a->out, &a->x, &a->weight, &a->options, err);
-    return tmm_linear_packed(&a->out, &a->x, &a->packed, &a->options, err);
+    return tmm_linear_weight(&a->out, &a->x, &a->packed, &a->options, err);
 }

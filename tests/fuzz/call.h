@@ -8,8 +8,8 @@ typedef enum entry { LINEAR, MATMUL, LINEAR_PACKED } entry;
 
 typedef struct arguments {
     entry entry;
-    tmm_tensor out, x, weight, bias, residual;
-    tmm_packed packed;
+    tmm_tensor out, x, weight, bias, residual, norm;
+    tmm_weight packed;
     tmm_gemm_options options;
 } arguments;
 

@@ -1,4 +1,4 @@
-/* Packing, repacking and unpacking, with arguments right and wrong. What is packed comes back. */
+/* The functions of pack.h, with arguments right and wrong. What is packed comes back. */
 #include <string.h>
 
 #include "input.h"
@@ -33,18 +33,6 @@ static void take_source(source *s, input *in, tmm_dtype dtype, tmm_format format
         s->options.scale = &s->scale;
     }
 }
-
-/* Makes a call if its tensors exist, and checks that a refusal wrote nothing. */
-#define ACCEPTED(in, function, ...)                                            \
-    __extension__({                                                            \
-        tmm_error err = {0};                                                   \
-        const uint64_t before = memory_hash(in, NULL);                         \
-        const bool runs = (in)->runnable;                                      \
-        const tmm_status status = runs ? function(__VA_ARGS__, &err) : TMM_OK; \
-        check_outcome(status, &err);                                           \
-        CHECK(status == TMM_OK || memory_hash(in, NULL) == before);            \
-        runs &&status == TMM_OK;                                               \
-    })
 
 static void check_round_trip(input *in, const tmm_packed *packed, const tmm_tensor *weight) {
     if (weight->dtype != packed->dtype) return; /* Quantised. */

@@ -2,6 +2,8 @@
 
 #include <string.h>
 
+#include "format/format.h"
+
 enum { MAX_REAL_BYTES = 1 << 16 };
 
 input open_input(const uint8_t *data, size_t size) {
@@ -119,6 +121,28 @@ tmm_tensor take_tensor(input *in, tmm_dtype dtype, const int64_t *shape, int32_t
     take_strides(in, &tensor, ndim);
     place(in, &tensor, ndim);
     return tensor;
+}
+
+static uint32_t take_member(input *in, tmm_set set) {
+    for (int32_t skipped = take(in, __builtin_popcount(set)); skipped; skipped--) set &= set - 1;
+    return (uint32_t)__builtin_ctz(set);
+}
+
+tmm_weight take_description(input *in, tmm_dtype dtype, int64_t n, int64_t k) {
+    tmm_weight weight = {.struct_size = sizeof weight, .n = n, .k = k, .device = {TMM_CPU, 0}};
+    weight.format = (tmm_format)(TMM_FORMAT_PLAIN + 1 + take(in, TMM_FORMAT_COUNT - 1));
+    const tmm_format_traits *format = tmm_format_of(weight.format);
+    weight.dtype = format->is_lossy ? (tmm_dtype)take_member(in, format->dtypes) : dtype;
+    weight.scaling = (tmm_scaling)take_member(in, format->scalings);
+    weight.scale_dtype = format->kept_scales;
+    weight.group_size = format->group_size;
+    if (tmm_is_in(format->optional_parts, TMM_PART_ZERO)) {
+        weight.scale_dtype = (tmm_dtype)take_member(in, format->scale_dtypes);
+        weight.group_size = 32 * (int64_t)(1 + take(in, 8));
+        weight.zero = (tmm_zero)take(in, 3);
+        weight.flags = (uint32_t)take(in, 2);
+    }
+    return weight;
 }
 
 void check_outcome(tmm_status status, const tmm_error *err) {

@@ -7,7 +7,7 @@
 #include "check.h"
 #include "thinmm/thinmm.h"
 
-enum { MAX_BLOCKS = 16 };
+enum { MAX_BLOCKS = 24 };
 
 typedef struct block {
     uint8_t *bytes;
@@ -42,10 +42,25 @@ void *take_memory(input *in, size_t size, size_t alignment);
 /* A CPU tensor that is usually as asked, in any layout, and sometimes wrong in any field. */
 tmm_tensor take_tensor(input *in, tmm_dtype dtype, const int64_t *shape, int32_t ndim);
 
+/* A valid description of one matrix in any format, without memory. `dtype` is for 16-bit values. */
+tmm_weight take_description(input *in, tmm_dtype dtype, int64_t n, int64_t k);
+
 /* Of all the memory taken, leaving out the block that holds `except`. */
 uint64_t memory_hash(const input *in, const void *except);
 
 /* A failure carries a code of the catalog and a message; a success leaves `err` alone. */
 void check_outcome(tmm_status status, const tmm_error *err);
+
+/* Makes a call if its tensors exist, and checks that a refusal wrote nothing. */
+#define ACCEPTED(in, function, ...)                                            \
+    __extension__({                                                            \
+        tmm_error err = {0};                                                   \
+        const uint64_t before = memory_hash(in, NULL);                         \
+        const bool runs = (in)->runnable;                                      \
+        const tmm_status status = runs ? function(__VA_ARGS__, &err) : TMM_OK; \
+        check_outcome(status, &err);                                           \
+        CHECK(status == TMM_OK || memory_hash(in, NULL) == before);            \
+        runs &&status == TMM_OK;                                               \
+    })
 
 #endif

@@ -11,7 +11,7 @@ from packed_weights import MOST_PACKED_ROWS, random_weight
 from reference import assert_close, assert_exact, expected, normal, small_integers
 from thinmm._options import Call
 from thinmm._torch import hooks
-from thinmm._torch.call import FIRST_OPTIONAL, op_arguments
+from thinmm._torch.call import op_arguments
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses import FakeTensorMode
 from torch.testing._internal.two_tensor import TwoTensor
@@ -59,7 +59,7 @@ def test_opcheck_passes(kind, form, device):
     )
     arguments = list(op_arguments(call))
     if form == "_out":
-        arguments.insert(FIRST_OPTIONAL, torch.zeros(2, 3, N // 2, device=device))
+        arguments.append(torch.zeros(2, 3, N // 2, device=device))
     op = getattr(torch.ops.thinmm, ("matmul" if kind == "matmul" else "linear") + form)
     assert set(torch.library.opcheck(op.default, tuple(arguments)).values()) == {"SUCCESS"}
 
@@ -132,14 +132,6 @@ def test_every_argument_is_declared_once_in_the_call():
     for function in (thinmm.linear, thinmm.matmul):
         _, _, *parameters = inspect.signature(function).parameters.values()
         assert {each.name: each.default for each in parameters} == Call._field_defaults
-
-
-def test_a_program_exported_before_the_newer_options_still_calls_the_ops():
-    x, weight, out = small_integers(2, K), small_integers(N, K), torch.zeros(2, N)
-    older = (x, weight, None, None, None, None, "relu", None, False, False, True, None)
-    torch.ops.thinmm.linear_out(*older, out)
-    for result in (out, torch.ops.thinmm.linear(*older)):
-        assert_exact(result, expected(x, weight, activation="relu"))
 
 
 def test_compiled_code_multiplies_by_a_weight_with_groups(device):

@@ -83,7 +83,6 @@ DAMAGE = {
     "newer": (lambda lines: ["thinmm tuning 2", *lines[1:]], 'is not "thinmm tuning 1"'),
     "huge": (lambda lines: ["x" * 10_000_000], "too long"),
     "foreign": (lambda lines: [lines[0], "device sm_10 16 Old", *lines[2:]], '"sm_10 16 Old"'),
-    "lost_tactic": (lambda lines: [*lines[:3], lines[2] + "_gone", "end"], '_gone"'),
 }
 
 
@@ -98,6 +97,20 @@ def test_a_bad_file_is_ignored_whole_with_one_warning(path, kind):
         assert not thinmm.load_tuning(path)
         assert thinmm.plan_linear(x, weight) == plan
     assert [warning.filename for warning in warned] == [__file__]
+
+
+def test_lines_whose_tactics_have_gone_are_skipped_with_one_warning(path):
+    x, weight = normal(4, 256), normal(64, 256)
+    modelled = thinmm.plan_linear(x[:3], weight)
+    tuned = tune_against_the_model(path, x, weight)
+    *head, kept, end = path.read_text().splitlines()
+    gone = [f"{modelled.key} gone", kept + "_gone"]
+    path.write_text("\n".join([*head, gone[0], kept, gone[1], end]))
+    with pytest.warns(RuntimeWarning, match="skips 2 of the choices") as warned:
+        assert thinmm.load_tuning(path)
+    assert [warning.filename for warning in warned] == [__file__]
+    assert thinmm.plan_linear(x, weight).tactic == tuned
+    assert thinmm.plan_linear(x[:3], weight) == modelled
 
 
 def test_a_missing_file_is_an_error_and_keeps_the_table_in_use(path):

@@ -22,19 +22,13 @@ _SCHEMA_TYPES: dict[object, str] = {
 # What the schema calls each field's type.
 KINDS = tuple(_SCHEMA_TYPES[annotation] for annotation in Call.__annotations__.values())
 LAYOUT = Call._fields.index("out")
-# The arguments from here on have defaults, so that programs exported without them still load. An
-# op that writes to a tensor takes it at this place.
-FIRST_OPTIONAL = Call._fields.index("norm")
 
 
 def schema(*, writes: bool) -> str:
     parameters = [f"{kind} {name}" for kind, name in zip(KINDS, Call._fields, strict=True)]
     parameters[LAYOUT] = "int[]? layout"
-    for place in range(FIRST_OPTIONAL, len(parameters)):
-        parameters[place] += f"={Call._field_defaults[Call._fields[place]]}"
-    if writes:
-        parameters.insert(FIRST_OPTIONAL, "Tensor(a!) out")
-    return f"({', '.join(parameters)}) -> {'()' if writes else 'Tensor'}"
+    listed = ", ".join(parameters)
+    return f"({listed}, Tensor(a!) out) -> ()" if writes else f"({listed}) -> Tensor"
 
 
 def op_arguments(call: Call) -> tuple[Any, ...]:

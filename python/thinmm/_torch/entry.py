@@ -11,7 +11,7 @@ from thinmm._errors import error
 from thinmm._options import Call, constants_of
 from thinmm._packed import PackedWeight
 from thinmm._torch import library  # noqa: F401  It defines the ops.
-from thinmm._torch.call import FIRST_OPTIONAL, KINDS, op_arguments
+from thinmm._torch.call import KINDS, op_arguments
 from thinmm._torch.gradients import differentiable, is_forward_mode
 
 _NARROW = (torch.bfloat16, torch.float16)
@@ -100,8 +100,7 @@ def traced(name: str, given: Call) -> Any:
     arguments = op_arguments(call)
     if call.out is not None:
         _refuse_gradients(call)
-        op = getattr(torch.ops.thinmm, f"{name}_out").default
-        op(*arguments[:FIRST_OPTIONAL], call.out, *arguments[FIRST_OPTIONAL:])
+        getattr(torch.ops.thinmm, f"{name}_out").default(*arguments, call.out)
         return given.out
     if torch.is_grad_enabled() or is_forward_mode() or torch.compiler.is_exporting():
         return differentiable(name, *arguments)

@@ -72,7 +72,6 @@ def _of_weight(name: str, call: Call, of_sums: Tensor, x: Tensor) -> Tensor:
 def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     """Autograd itself sums over broadcast dimensions and casts to each operand's dtype."""
     name, call = ctx.operation, _recall(ctx)
-    # The dispatcher leaves out the last arguments where they have their defaults.
     needed = {
         field for field, is_so in zip(Call._fields, ctx.needs_input_grad, strict=False) if is_so
     }
@@ -89,8 +88,7 @@ def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         if normed:
             found["norm"] = _as_rows(found["x"] * normed.unit).sum(0)
             found["x"] = normed.times_slope(found["x"] * normed.gain)
-    gradients = [found[field] if field in needed else None for field in Call._fields]
-    return tuple(gradients[: len(ctx.needs_input_grad)])
+    return tuple(found[field] if field in needed else None for field in Call._fields)
 
 
 def _as_rows(tensor: Tensor) -> Tensor:

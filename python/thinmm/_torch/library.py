@@ -16,7 +16,7 @@ from thinmm import _core
 from thinmm._formats import FORMATS
 from thinmm._packed import PackedWeight
 from thinmm._torch import gradients
-from thinmm._torch.call import FIRST_OPTIONAL, call_of, schema
+from thinmm._torch.call import call_of, schema
 
 _library = torch.library.Library("thinmm", "FRAGMENT")
 
@@ -43,8 +43,7 @@ def _run(name: str, *arguments: Any, out: Tensor | None = None) -> Any:
 
 
 def _run_into(name: str, *arguments: Any) -> None:
-    out, *later = arguments[FIRST_OPTIONAL:]
-    _run(name, *arguments[:FIRST_OPTIONAL], *later, out=out)
+    _run(name, *arguments[:-1], out=arguments[-1])
 
 
 def _fake(name: str, *arguments: Any) -> Any:
