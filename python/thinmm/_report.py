@@ -52,9 +52,12 @@ class Report:
         formats = collections.Counter(self.changed.values())
         counts = ", ".join(f"{count} {format}" for format, count in formats.items())
         whole = self.model_bytes
+        change = (
+            f"{abs(self.bytes_saved) / whole:.1%} {'more' if self.bytes_saved < 0 else 'saved'}"
+        )
         return [
             f"accelerated {len(self.changed)} layers ({counts}); {len(self.fused)} fusions",
             f"their weights were {self.bytes_before / whole:.1%} of the model, which took "
             f"{_megabytes(whole)} and now takes {_megabytes(whole - self.bytes_saved)} "
-            f"({self.bytes_saved / whole:.1%} saved)",
+            f"({change})",
         ]

@@ -1,93 +1,120 @@
-"""Converting a model one store at a time, so that it works after each, and back."""
+"""Converting a model one store at a time, so that it works after each step, and back."""
 
-from collections.abc import Sequence
+import collections
+from collections.abc import Iterable, Sequence
 
-from torch import nn
+from torch import Tensor, nn
 
-from thinmm._models import attention, layers, llama, sharded
-from thinmm._models.survey import Site, survey
-from thinmm._models.variants import become, revert
-from thinmm._models.weight import PackedTensor, format_of, release_cache
+from thinmm._models import fusion, layers, parameters, sharded
+from thinmm._models.memory import release_cache
+from thinmm._models.survey import Group, Survey, embedding_site, survey
+from thinmm._models.variants import Variant, become, revert
+from thinmm._models.weight import bytes_held, format_of, memory_identity
+from thinmm._models.window import Window
 from thinmm._report import Report
 
 
-def accelerate(model: nn.Module, format: str, fuse: bool, skip: Sequence[str]) -> Report:
-    found = survey(model, skip)
-    bytes_before = _weight_bytes(found.sites)
-    waiting, fused = dict(found.sites), []
-    for module in model.modules():
-        kind = llama.fused_kind(module)
-        if kind and not fuse:
-            revert(module)
-        elif kind and not _is_sharded(module) and any(m in waiting for m in module.modules()):
-            attention.register()
-            become(module, kind)
-            if isinstance(module, llama.Block) and (group := _fusable(module, waiting)):
-                for site in group:
-                    become(site.module, site.kind)
-                    del waiting[site.module]
-                layers.store_together([site.module for site in group], format)
-                fused.append(tuple(site.name for site in group))
-        elif module in waiting:
-            site = waiting.pop(module)
-            _convert_alone(site, format)
-            for partner in site.tied:
-                waiting.pop(partner.module, None)
-    sites = found.sites.values()
-    for device in {site.module.weight.device for site in sites}:
+def accelerate(
+    model: nn.Module,
+    format: str,
+    fuse: bool,
+    skip: Sequence[str],
+    head: str | None = None,
+    *,
+    fresh: bool = False,
+) -> Report:
+    """With `fresh`, the report compares with the model in 16 bits, even if it came packed."""
+    found = survey(model, skip, fuse=fuse)
+    bytes_before = _unpacked_bytes(_weights(found)) if fresh else bytes_held(_weights(found))
+    _change_classes(model, found)
+    fused = [
+        group.names
+        for group in found.groups
+        if _pack(group, group.format_for(format, head)) and group.block is not None
+    ]
+    warned: set[str] = set()
+    for parameter in model.parameters():
+        if cell := parameters.cell_of(sharded.local(parameter)):
+            cell.store.warned = warned
+    for device in {weight.device for weight in _weights(found)}:
         release_cache(device)
+    sites = found.sites.values()
     return Report(
-        changed={site.name: format_of(sharded.local(site.module.weight)) for site in sites},
+        changed={s.name: format_of(sharded.local(getattr(s.module, s.weights[0]))) for s in sites},
         fused=fused,
         unpacked={s.name: s.stays_plain for s in sites if s.stays_plain and format != "plain"},
         skipped=found.skipped,
         bytes_before=bytes_before,
-        bytes_after=_weight_bytes(found.sites),
+        bytes_after=bytes_held(_weights(found)),
+        left=_bytes_left(model, found),
     )
 
 
 def restore(model: nn.Module) -> None:
-    owners: dict[int, list[tuple[nn.Module, str]]] = {}
-    for module in model.modules():
-        for name in [name for name, held in module._parameters.items() if held is not None]:
-            if layers.holds_window(getattr(module, name)):
-                owners.setdefault(id(getattr(module, name)), []).append((module, name))
-    for places in owners.values():
-        parameter = layers.ordinary(getattr(*places[0]))
-        for module, name in places:
-            layers.replace_parameter(module, name, parameter)
+    for parameter in model.parameters():
+        parameters.unpack(sharded.local(parameter))
     for module in model.modules():
         revert(module)
 
 
-def _is_sharded(module: nn.Module) -> bool:
-    return any(map(sharded.is_sharded, module.parameters()))
+def _change_classes(model: nn.Module, found: Survey) -> None:
+    """A variant works with any weight, so this comes before the packing."""
+    tied = {partner.module: partner for site in found.sites.values() for partner in site.tied}
+    for name, module in model.named_modules():
+        if site := found.sites.get(module) or tied.get(module):
+            become(module, site.kind)
+        elif module in found.blocks:
+            become(module, found.blocks[module])
+        elif isinstance(module, fusion.Block | fusion.DecoderLayer):
+            if any(inner in found.sites for inner in module.modules()):
+                revert(module)
+        elif _holds_windows(module) and not isinstance(module, Variant):  # They came packed.
+            site = embedding_site(name, module)
+            become(module, site.kind if site else layers.Layer)
 
 
-def _fusable(block: llama.Block, waiting: dict[nn.Module, Site]) -> list[Site]:
-    members = block.input_layers()
-    group = [waiting[layer] for layer in dict.fromkeys(members) if layer in waiting]
-    is_free = all(s.kind is layers.Linear and not s.tied and not s.stays_plain for s in group)
-    if len(group) < len(members) or not is_free or not llama.can_share_a_store(members):
-        return []
-    halves = {len(layer.weight) for layer in members}
-    return [] if isinstance(block, llama.MLP) and len(halves) > 1 else group
+def _holds_windows(module: nn.Module) -> bool:
+    return any(isinstance(parameter, Window) for parameter in module.parameters(recurse=False))
 
 
-def _convert_alone(site: Site, format: str) -> None:
-    module, owners = site.module, [site, *site.tied]
-    if site.stays_plain is None:
-        (weight,) = layers.stored([module.weight], format, site.kind._transposed)
-        for owner in owners:
-            layers.replace_parameter(owner.module, "weight", weight)
-    for owner in owners:
-        become(owner.module, owner.kind)
-        if isinstance(bias := owner.module._parameters.get("bias"), PackedTensor):
-            layers.replace_parameter(owner.module, "bias", layers.ordinary(bias))
+def _pack(group: Group, format: str) -> bool:
+    """Whether the group's parameters are then in one store."""
+    weights = [sharded.local(module._parameters[name]) for module, name in group.places]
+    is_joined = parameters.pack(weights, format, group.transposed)
+    biases = [site.module._parameters.get("bias") for site in group.sites]
+    if biases[0] is not None and group.block is not None and is_joined:
+        parameters.pack(biases, "plain")
+    elif biases[0] is not None:
+        for bias in biases:
+            parameters.unpack(bias)
+    if group.block is not None:
+        group.block._seam.is_wanted = is_joined
+    return is_joined
 
 
-def _weight_bytes(sites: dict[nn.Module, Site]) -> int:
-    """Of this rank, counting each store once."""
-    weights = [sharded.local(module.weight) for module in sites]
-    memories = [w._values if isinstance(w, PackedTensor) else w for w in weights]
-    return sum({memory.data_ptr(): memory.nbytes for memory in memories}.values())
+def _weights(found: Survey) -> list[Tensor]:
+    return [site.module._parameters[name] for site in found.sites.values() for name in site.weights]
+
+
+def _unpacked_bytes(weights: Iterable[Tensor]) -> int:
+    return sum({memory_identity(w): w.nbytes for w in map(sharded.local, weights)}.values())
+
+
+def _bytes_left(model: nn.Module, found: Survey) -> dict[str, int]:
+    seen = {id(weight) for weight in _weights(found)}
+    left = collections.defaultdict(list)
+    for name, module in model.named_modules():
+        for parameter in module.parameters(recurse=False):
+            if id(parameter) in seen or nn.parameter.is_lazy(parameter):
+                continue
+            seen.add(id(parameter))
+            if name in found.skipped:
+                cause = "skipped layers"
+            elif isinstance(module, nn.Embedding):
+                cause = "embeddings, which are only looked up"
+            elif parameter.ndim < 2 or module in found.sites:
+                cause = "norms and biases"
+            else:
+                cause = "routers and other matrices outside linear layers"
+            left[cause].append(parameter)
+    return {cause: bytes_held(each) for cause, each in left.items()}

@@ -1,257 +1,272 @@
 """Accelerated nn.Linear, Conv1D and nn.Embedding.
 
 Each has a short way straight to thinmm, and otherwise runs its original `forward`, in which a
-PackedTensor serves as any tensor does. So gradients, autocast and errors stay PyTorch's.
+PackedTensor serves as any tensor does. So gradients, autocast and errors stay PyTorch's. Nothing
+derived from a parameter is kept on a layer, so nothing there can go stale.
 """
 
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
+from torch.utils._device import DeviceContext
 
-import thinmm
-from thinmm._models import sharded
-from thinmm._models.variants import Variant
-from thinmm._models.weight import (
-    HALF_DTYPES,
-    PackedTensor,
-    format_of,
-    look_up,
-    packed_of,
-    packed_parameters,
-    rows_of,
-    unpacked,
-)
+from thinmm import _gemm
+from thinmm._errors import Error
+from thinmm._models import parameters, sharded
+from thinmm._models.reach import is_library_code
+from thinmm._models.shortcuts import is_capturing, look_up
+from thinmm._models.store import HALF_DTYPES, ORDINARY, share_a_store
+from thinmm._models.trial import Attempt, Blind, Trial, Tried, agrees, earned
+from thinmm._models.variants import original_class
+from thinmm._models.weight import fall_back, format_of, settle, yield_to_tracing
+from thinmm._models.window import Window
 
-
-def is_multipliable(weight: Tensor) -> bool:
-    return weight.dtype in HALF_DTYPES and weight.device.type in ("cpu", "cuda")
+Operands = tuple[Any, Tensor | None]  # A weight and a bias, as `thinmm.linear` takes them.
+_LINEAR_OPERATIONS = {"linear", "matmul", "__matmul__", "addmm", "add", "T", "t", "view"}
 
 
-class Operands:
-    """A layer's parameters as thinmm takes them. Compiled code then meets no tensor subclass."""
-
-    def __init__(self, weight: Tensor | None, bias: Tensor | None, transposed: bool) -> None:
-        self.weight, self.bias = weight, bias  # The parameters that the rest was derived from.
-        self.store: Any = None  # Holds the weight, perhaps among others; None if unusable.
-        self.store_bias: Tensor | None = None
-        self.memory: Tensor | None = None  # Of the store.
-        self.first_row = self.end_row = self.store_rows = 0
-        self.dtype: torch.dtype | None = None
-        if weight is None or weight.ndim != 2 or not is_multipliable(weight):
-            return
-        if isinstance(weight, PackedTensor):
-            rows = rows_of(weight, transposed=transposed)
-            store, memory = packed_of(weight), weight._values
-            count = store.shape[0]
-        elif type(weight) is nn.Parameter:
-            store, memory, count = weight, weight, weight.shape[transposed]
-            rows = 0, count
-        else:
-            return
-        if isinstance(bias, PackedTensor):
-            if rows_of(bias) != rows or len(bias._values) != count:
-                return
-            bias = bias._values
-        elif bias is not None and (type(bias) is not nn.Parameter or rows != (0, count)):
-            return
-        if rows is not None:
-            self.store, self.store_bias, self.memory, self.dtype = store, bias, memory, weight.dtype
-            self.first_row, self.end_row, self.store_rows = *rows, count
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> None:
-        """The copied layer derives its own."""
-
-
-class Layer(Variant):
+class Layer(Tried):
     """A module that may hold PackedTensors, and moves and saves them as ordinary ones."""
 
-    _added_attributes = ("_operands",)
-    _operands: Operands
-    _transposed = False
-
-    def _connect(self) -> None:
-        parameters = self._parameters
-        self._operands = Operands(
-            parameters.get("weight"), parameters.get("bias"), self._transposed
-        )
-
-    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
-        super().register_parameter(name, param)
-        self._connect()
+    def _windows(self) -> dict[str, Any]:
+        return {name: each for name, each in self._parameters.items() if isinstance(each, Window)}
 
     def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, thinmm={format_of(sharded.local(self.weight))}"
+        weights = [sharded.local(each) for each in self._parameters.values() if each is not None]
+        formats = dict.fromkeys(format_of(weight) for weight in weights if weight.ndim > 1)
+        own = f"thinmm={max(formats, key=lambda format: format != 'plain', default='plain')}"
+        return ", ".join(filter(None, [super().extra_repr(), own]))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        held: dict[str, Any] = {
-            name: p for name, p in self._parameters.items() if isinstance(p, PackedTensor)
-        }
-        self._parameters.update(dict.fromkeys(held))
-        try:
-            super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
-        finally:
-            self._parameters.update(held)
-            self._connect()
-        for name, parameter in held.items():
-            replace_parameter(self, name, _converted(parameter, fn))
+        windows = self._windows()
+        for name, window in windows.items():
+            self._parameters[name] = parameters.convert(window, fn)  # type: ignore[assignment]
+        # PyTorch converts the rest on a twin, so that other threads never miss a weight here.
+        twin: Any = object.__new__(self._original)
+        others = {name: each for name, each in self._parameters.items() if name not in windows}
+        vars(twin).update(vars(self), _parameters=others)
+        twin._apply(fn, recurse)
+        self._parameters.update(others)
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        for name, parameter in self._parameters.items():
-            if not keep_vars and parameter is not None and holds_window(parameter):
-                destination[prefix + name] = _snapshot(parameter, destination, prefix + name)
+        for name in () if keep_vars else self._parameters:
+            if isinstance(saved := sharded.local(destination.get(prefix + name)), Window):
+                saved._is_saved = True
+
+    def __prepare_scriptable__(self) -> Any:
+        for window in self._windows().values():
+            fall_back(window, "TorchScript")
+            settle(window, even_if_held=True)
+        return super().__prepare_scriptable__()
+
+    def _settle(self) -> None:
+        """Before the original `forward`: parameters that have fallen back become ordinary ones."""
+        if not torch.compiler.is_compiling():
+            for window in self._windows().values():
+                if window._cell.store.format == ORDINARY:
+                    settle(window)
+                else:
+                    yield_to_tracing(window)
+
+
+def _multiplies(trial: Trial, transposed: bool) -> bool:
+    x, weight, bias = trial.random(2, 3, 8), trial.random(5, 8), trial.random(5)
+    cls = original_class(trial.module)
+    for given in (bias,) if transposed else (bias, None):
+        layer = trial.stand_in(
+            {"weight": weight.T if transposed else weight, "bias": given, "nf": 5}
+        )
+        with Blind(*("size",) * transposed) as blind:
+            actual = layer(x)
+        if not agrees(actual, x @ weight.T + (0 if given is None else given)):
+            return False
+        if not _LINEAR_OPERATIONS.issuperset(blind.operations):
+            return False
+    return is_library_code(cls.__call__)
+
+
+def is_linear(trial: Trial) -> bool:
+    return _multiplies(trial, transposed=False)
+
+
+def is_conv1d(trial: Trial) -> bool:
+    return _multiplies(trial, transposed=True)
+
+
+def is_embedding(trial: Trial) -> bool:
+    weight, rows = trial.random(5, 8), torch.tensor([[4, 0, 2]], device="cpu")
+    embedding = trial.stand_in({"weight": weight, "padding_idx": None})
+    with Blind() as blind:
+        actual = embedding(rows)
+    return (
+        blind.operations == ["embedding"]
+        and torch.equal(actual, functional.embedding(rows, weight))
+        and trial.setting("max_norm") is None
+    )
 
 
 class Linear(Layer):
-    def forward(self, input: Tensor) -> Tensor:
-        return multiply(self, input) if serves_alone(self, input) else super().forward(input)
-
-
-class Conv1D(Layer):
-    """GPT-2's linear layer, whose weight is [K, N]."""
-
-    _transposed = True
-
-    def forward(self, x: Tensor) -> Tensor:
-        return multiply(self, x) if serves_alone(self, x) else super().forward(x)
-
-
-class Embedding(Layer):
-    """An embedding that is tied to a packed head."""
+    _attempts: tuple[Attempt, ...] = (is_linear,)
+    _transposed = False
 
     def forward(self, input: Tensor) -> Tensor:
-        operands, weight = self._operands, self.weight
-        if (
-            weight is operands.weight
-            and isinstance(operands.store, thinmm.PackedWeight)
-            and self.max_norm is None
-            and not (torch.is_grad_enabled() and weight.requires_grad)
-        ):
-            return look_up(operands.store, input, weight.dtype)
+        if operands := serve(self, input):
+            try:
+                return _gemm.linear(input, *operands)
+            except Error:
+                pass  # PyTorch may accept the call, or has its own error for it.
+        self._settle()
         return super().forward(input)  # type: ignore[no-any-return]
 
 
-def serve(layers: Sequence[Layer], x: Tensor) -> bool:
-    """Whether thinmm can multiply `x` by each layer's store with nothing for PyTorch to do."""
+class Conv1D(Linear):
+    """GPT-2's linear layer, whose weight is [K, N]."""
+
+    _attempts = (is_conv1d,)
+    _transposed = True
+
+    def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
+        return super().forward(x)
+
+
+class Embedding(Layer):
+    """An embedding whose weight is packed: it is tied to the head, or came quantised."""
+
+    _attempts = (is_embedding,)
+
+    def forward(self, input: Tensor) -> Tensor:
+        weight = self.weight
+        if (
+            type(input) is Tensor
+            and isinstance(weight, Window)
+            and not (torch.is_grad_enabled() and weight.requires_grad)
+            and is_left_to_thinmm(input)
+            and earned(self, is_embedding)
+        ):
+            rows = look_up(operand_of(weight), input, weight.dtype)
+            if rows is not None:
+                note_capture(input, weight)
+                return rows
+        self._settle()
+        return super().forward(input)  # type: ignore[no-any-return]
+
+
+def operand_of(parameter: Any, transposed: bool = False) -> Any:
+    """The parameter as thinmm takes it, or None. Compiled code then meets no tensor subclass."""
+    cell = getattr(parameter, "_cell", None)
+    if cell is not None:
+        return cell.seat.operand if parameter._is_whole and cell.transposed == transposed else None
+    if type(parameter) is not nn.Parameter or parameter.layout != torch.strided:
+        return None
+    return parameter.mT if transposed else parameter
+
+
+def _own(layer: nn.Module, name: str) -> Any:
+    """`getattr`, at a tenth of the cost where the attribute is the usual parameter."""
+    if name in layer._parameters and name not in layer.__dict__:
+        return layer._parameters[name]
+    return getattr(layer, name)
+
+
+def is_left_to_thinmm(x: Tensor) -> bool:
+    """Whether no tracer or mode waits to see PyTorch's own operations."""
+    if torch.compiler.is_compiling():
+        return True
+    if torch._C._len_torch_function_stack():
+        modes = torch.overrides._get_current_function_mode_stack()
+        if not all(isinstance(mode, DeviceContext) for mode in modes):
+            return False
+    return not torch._C._is_tracing()
+
+
+def accepts(x: Any) -> bool:
+    """Whether thinmm can multiply `x`, with nothing for PyTorch to do about it."""
     if type(x) is not Tensor or x.layout != torch.strided or x.is_nested:
         return False
-    dtype, device, kind = x.dtype, x.device, "cuda" if x.is_cuda else "cpu"
+    dtype, kind = x.dtype, "cuda" if x.is_cuda else "cpu"
+    if dtype not in HALF_DTYPES or not (kind == "cuda" or x.is_cpu):
+        return False
     if torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) != dtype:
         return False
-    is_recording = torch.is_grad_enabled()
+    return not (x.requires_grad and torch.is_grad_enabled()) and is_left_to_thinmm(x)
+
+
+def suits(parameter: Tensor, x: Tensor) -> bool:
+    if parameter.requires_grad and torch.is_grad_enabled():
+        return False
+    return parameter.dtype == x.dtype and parameter.device == x.device
+
+
+def note_capture(x: Tensor, *used: Any) -> None:
+    if is_capturing(x):
+        for parameter in used:
+            if isinstance(parameter, Window):
+                parameter._cell.store.mark_captured()
+
+
+def serve(layer: Linear, x: Any) -> Operands | None:
+    """What to multiply `x` by, if that is all that the layer's own code would do."""
+    if not accepts(x) or not earned(layer, layer._attempts[0]):
+        return None
+    weight, bias = _own(layer, "weight"), _own(layer, "bias")
+    operand = operand_of(weight, layer._transposed)
+    if operand is None or not suits(weight, x):
+        return None
+    note_capture(x, weight, bias)
+    if bias is None:
+        return operand, None
+    added = bias if type(bias) is Tensor else operand_of(bias)
+    return (operand, added) if added is not None and suits(bias, x) else None
+
+
+def is_bare(layer: Any) -> bool:
+    """Whether the module is a linear layer that nothing has been added to, hooks aside."""
+    cls: Any = type(layer)
+    return (
+        isinstance(layer, Linear)
+        and cls.forward is Linear.forward
+        and bool(earned(layer, is_linear))
+    )
+
+
+def _joint(tensors: Sequence[Any]) -> Any:
+    cells = [getattr(tensor, "_cell", None) for tensor in tensors]
+    for tensor, cell in zip(tensors, cells, strict=True):
+        if cell is None or not tensor._is_whole or cell.transposed:
+            return None
+    return cells[0].seat.store.values if share_a_store(cells) else None  # type: ignore[arg-type,union-attr]
+
+
+def operands_of(*layers: Any) -> Operands | None:
+    """The weight and bias that these layers make up, in this order. Hooks are not looked at."""
+    weights = [_own(layer, "weight") for layer in layers]
+    biases = [_own(layer, "bias") if hasattr(layer, "bias") else None for layer in layers]
+    if len(layers) == 1:
+        weight = operand_of(weights[0], isinstance(layers[0], Conv1D))
+        bias = biases[0] if type(biases[0]) is Tensor else operand_of(biases[0])
+    else:
+        weight, bias = _joint(weights), _joint(biases)
+    is_bias_missed = bias is None and any(each is not None for each in biases)
+    return None if weight is None or is_bias_missed else (weight, bias)
+
+
+def serve_together(layers: Sequence[Any], x: Tensor) -> Operands | None:
+    """As `serve`, for bare layers that share a store."""
+    weights, biases = [], []
     for layer in layers:
-        operands, parameters = layer._operands, layer._parameters
-        weight, bias = parameters.get("weight"), parameters.get("bias")
-        if weight is None or weight is not operands.weight or bias is not operands.bias:
-            return False
-        if dtype != operands.dtype or dtype != weight.dtype or device != weight.device:
-            return False
-        if is_recording and (weight.requires_grad or (bias is not None and bias.requires_grad)):
-            return False
-    return not (is_recording and x.requires_grad)
-
-
-def serves_alone(layer: Layer, x: Tensor) -> bool:
-    operands = layer._operands
-    return operands.end_row - operands.first_row == operands.store_rows and serve([layer], x)
-
-
-def share_a_store(layers: Sequence[Any]) -> bool:
-    """Whether the layers' rows, in this order, make up one store."""
-    row = 0
-    for layer in layers:
-        if not isinstance(layer, Linear):
-            return False
-        operands, first = layer._operands, layers[0]._operands
-        if operands.memory is not first.memory or operands.store_bias is not first.store_bias:
-            return False
-        if operands.store is None or operands.first_row != row:
-            return False
-        row = operands.end_row
-    return bool(row == layers[0]._operands.store_rows)
-
-
-def multiply(layer: Layer, x: Tensor, **options: Any) -> Tensor:
-    """Multiplies by the layer's whole store. `serve` must have agreed."""
-    operands = layer._operands
-    store = operands.store
-    if layer._transposed and isinstance(store, Tensor):
-        store = store.t()
-    return thinmm.linear(x, store, operands.store_bias, **options)
-
-
-def holds_window(parameter: Tensor) -> bool:
-    return isinstance(sharded.local(parameter), PackedTensor)
-
-
-def ordinary(parameter: Tensor) -> Tensor:
-    """The parameter with its values unpacked; itself if they are not packed."""
-    return sharded.map_local(parameter, unpacked) if holds_window(parameter) else parameter
-
-
-def stored(parameters: Sequence[Tensor], format: str, transposed: bool = False) -> Sequence[Tensor]:
-    """New parameters whose values lie in one store of this format."""
-    if sharded.is_sharded(parameters[0]):
-        (parameter,) = parameters
-
-        def pack(shard: Tensor) -> Tensor:
-            return packed_parameters([shard], format, transposed=transposed)[0]
-
-        return [sharded.map_local(parameter, pack)]
-    if format == "plain" and len(parameters) == 1:
-        return [ordinary(parameters[0])]
-    return packed_parameters(parameters, format, transposed=transposed)
-
-
-def replace_parameter(module: nn.Module, name: str, new: Tensor) -> None:
-    old = module._parameters[name]
-    if old is new or old is None:
-        return
-    if new.grad is None and old.grad is not None:
-        new.grad = old.grad.to(new.device, new.dtype)
-    module.register_parameter(name, new)  # type: ignore[arg-type]
-    if isinstance(window := sharded.local(old), PackedTensor):
-        window._history.successor = new
-
-
-def store_together(layers: Sequence[Any], format: str) -> None:
-    """Nothing changes unless all of it succeeds."""
-    new = {"weight": stored([layer.weight for layer in layers], format)}
-    if layers[0].bias is not None:
-        new["bias"] = stored([layer.bias for layer in layers], "plain")
-    for name, parameters in new.items():
-        for layer, parameter in zip(layers, parameters, strict=True):
-            replace_parameter(layer, name, parameter)
-
-
-def _converted(window: PackedTensor, convert: Callable[[Tensor], Tensor]) -> Tensor:
-    """What `.to()` and its relatives make of a parameter."""
-    probe = convert(torch.empty(0, dtype=window.dtype, device=window.device))
-    target = probe.dtype, probe.device
-    if target == (window.dtype, window.device):
-        return window
-    tied = window._history.successor
-    if tied is not None and target == (tied.dtype, tied.device):
-        return tied  # Its other owner was converted first.
-    values = unpacked(window, convert)
-    if not is_multipliable(values):
-        return values
-    return stored([values], window._history.format, window._geometry.transposed)[0]
-
-
-# For each parameter that was saved: its key, and the copy, for as long as someone holds that.
-_snapshots: weakref.WeakValueDictionary[tuple[int, str], Tensor] = weakref.WeakValueDictionary()
-
-
-def _snapshot(parameter: Tensor, destination: dict[str, Any], key: str) -> Tensor:
-    """Tied parameters get one copy, since that is how savers tell that they are tied."""
-    copy: Tensor
-    for (saved_id, saved_key), copy in list(_snapshots.items()):
-        if saved_id == id(parameter) and saved_key != key and destination.get(saved_key) is copy:
-            return _snapshots[saved_id, saved_key]
-    copy = _snapshots[id(parameter), key] = ordinary(parameter).detach()
-    return copy
+        weights.append(_own(layer, "weight"))
+        if (bias := _own(layer, "bias")) is not None:
+            biases.append(bias)
+    weight, bias = _joint(weights), _joint(biases) if len(biases) == len(layers) else None
+    if weight is None or (biases and bias is None) or not accepts(x):
+        return None
+    for parameter in weights + biases:
+        if not suits(parameter, x):
+            return None
+    note_capture(x, weights[0], *biases[:1])
+    return weight, bias

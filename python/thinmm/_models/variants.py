@@ -15,8 +15,9 @@ class Variant(nn.Module):
     _original: ClassVar[Any]
     _added_attributes: ClassVar[tuple[str, ...]] = ()
 
-    def _connect(self) -> None:
-        """Derives `_added_attributes` from the module's own."""
+    @classmethod
+    def _connect(cls, module: Any) -> None:
+        """Sets `_added_attributes`, just before the module gets this class."""
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """A pickle holds the ordinary module, which loads without thinmm."""
@@ -24,11 +25,23 @@ class Variant(nn.Module):
         kept = {name: value for name, value in state.items() if name not in self._added_attributes}
         return object.__new__, (self._original,), kept
 
+    def __copy__(self) -> "Variant":
+        twin = object.__new__(type(self))
+        twin.__setstate__(self.__getstate__())  # type: ignore[no-untyped-call]
+        return twin
+
     def __deepcopy__(self, memo: dict[int, Any]) -> "Variant":
         twin = memo[id(self)] = object.__new__(type(self))
-        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))  # type: ignore[no-untyped-call]
-        twin._connect()
+        # Not `__getstate__`, which a parametrized module refuses.
+        state = {name: each for name, each in vars(self).items() if name != "_compiled_call_impl"}
+        twin.__setstate__(copy.deepcopy(state, memo))  # type: ignore[no-untyped-call]
         return twin
+
+    def __prepare_scriptable__(self) -> Any:
+        """TorchScript compiles the ordinary module."""
+        prepare = getattr(self._original, "__prepare_scriptable__", None)
+        revert(self)
+        return prepare(self) if prepare else self
 
 
 @functools.cache
@@ -43,15 +56,16 @@ def original_class(module: nn.Module) -> type:
 
 
 def become(module: Any, kind: Any) -> None:
+    kind._connect(module)
     module.__class__ = _variant_class(kind, original_class(module))
-    module._connect()
 
 
 def revert(module: nn.Module) -> None:
     if isinstance(module, Variant) and original_class(module) is not type(module):
-        for name in module._added_attributes:
-            vars(module).pop(name, None)
+        added = module._added_attributes
         module.__class__ = module._original
+        for name in added:
+            vars(module).pop(name, None)
 
 
 def is_unobserved(module: nn.Module) -> bool:

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import thinmm
-from thinmm._accelerate import WEIGHTS
 from thinmm._bench import decode, files, provenance
 from thinmm._bench.machine import choose_device
 from thinmm._bench.model_shapes import load_config
 from thinmm._bench.results import json_lines
 from thinmm._bench.tables import TABLE_FORMAT, Table
+from thinmm._choices import WEIGHTS
 from thinmm._errors import error
 from thinmm.cli import _measuring
 from thinmm.cli._terminal import console, print_table, printable

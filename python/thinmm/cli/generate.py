@@ -6,9 +6,9 @@ import sys
 from typing import Any
 
 import thinmm
-from thinmm._accelerate import WEIGHTS
 from thinmm._bench import provenance
 from thinmm._bench.machine import choose_device
+from thinmm._choices import WEIGHTS
 from thinmm.cli import _measuring
 from thinmm.cli._terminal import console, print_table, printable
 

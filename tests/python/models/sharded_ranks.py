@@ -5,9 +5,16 @@ import copy
 import pytest
 import thinmm
 import torch
-from packed_weights import assert_same_bits, refused
+from packed_weights import assert_same_bits
 from reference import normal
-from small_models import assert_alike, language_model, logits, multiplications, perceptron
+from small_models import (
+    assert_alike,
+    falling_back,
+    language_model,
+    logits,
+    multiplications,
+    perceptron,
+)
 from torch import distributed, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -60,10 +67,29 @@ def check_that_gloo_is_not_given_a_null_address():
     model, (alone, _) = perceptron(), distributed.new_subgroups(1)
     thinmm.accelerate(model)
     weight = model[0].weight
-    with pytest.raises(RuntimeError, match="data pointer"):
+    with pytest.raises(RuntimeError, match="no plain memory"):
         distributed.scatter(torch.empty_like(weight), [weight], group=alone, group_src=0)
-    with refused("WEIGHT_WRITE"):
-        distributed.broadcast(weight, group=alone, group_src=0)
+
+
+def check_that_a_broadcast_takes_effect():
+    model, x = perceptron(seed=distributed.get_rank()), normal(3, 256)
+    thinmm.accelerate(model)
+    with falling_back():
+        for parameter in model.parameters():
+            distributed.broadcast(parameter, 0)
+    assert_alike(model(x), perceptron(seed=0)(x))
+
+
+@torch.enable_grad()
+def check_data_parallel_gradients(wrap_first):
+    x, model, plain = normal(3, 256, seed=distributed.get_rank()), perceptron(), perceptron()
+    if not wrap_first:
+        thinmm.accelerate(model)
+    wrapped = [nn.parallel.DistributedDataParallel(each) for each in (model, plain)]
+    assert bool(thinmm.accelerate(model).unpacked) == wrap_first
+    for each in wrapped:
+        each(x).sum().backward()
+    assert_alike(model[2].weight.grad, plain[2].weight.grad)
 
 
 if __name__ == "__main__":
@@ -74,5 +100,8 @@ if __name__ == "__main__":
         check_perceptron(mesh, "lossless")
         check_llama(mesh)
         check_that_gloo_is_not_given_a_null_address()
+        check_that_a_broadcast_takes_effect()
+        check_data_parallel_gradients(wrap_first=True)
+        check_data_parallel_gradients(wrap_first=False)
     print(f"rank {distributed.get_rank()} agrees")
     distributed.destroy_process_group()

@@ -2,10 +2,12 @@
 
 import contextlib
 import copy
+import warnings
 from unittest import mock
 
 import thinmm
 import torch
+from thinmm import _gemm
 from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -68,5 +70,14 @@ def assert_alike(actual, wanted):
 
 @contextlib.contextmanager
 def multiplications():
-    with mock.patch.object(thinmm, "linear", wraps=thinmm.linear) as linear:
+    with mock.patch.object(_gemm, "linear", wraps=_gemm.linear) as linear:
         yield linear
+
+
+@contextlib.contextmanager
+def falling_back(times=1):
+    """Expects so many warnings that weights have become ordinary ones."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield
+    assert sum("needs ordinary weights" in str(each.message) for each in caught) == times

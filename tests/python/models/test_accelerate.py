@@ -12,6 +12,7 @@ from packed_weights import assert_same_bits, refused
 from reference import assert_close, expected, normal
 from small_models import (
     assert_alike,
+    falling_back,
     language_model,
     logits,
     multiplications,
@@ -19,6 +20,7 @@ from small_models import (
     relative_error,
     with_original,
 )
+from thinmm import _packing
 from torch import nn
 from torch.nn.utils import parametrize, prune
 from transformers.pytorch_utils import Conv1D
@@ -67,7 +69,7 @@ def test_fp8_halves_the_weights_and_stays_near(device):
 def test_the_report_counts_a_tied_embedding_once(device):
     model = language_model("llama", device, tie_word_embeddings=True)
     linears = {n: m.weight.nbytes for n, m in model.named_modules() if isinstance(m, nn.Linear)}
-    embedding = weakref.ref(model.lm_head.weight)
+    embedding = weakref.ref(model.lm_head.weight.untyped_storage())
     report = thinmm.accelerate(model)
     assert report.changed == dict.fromkeys(linears, "lossless")
     assert report.bytes_before == sum(linears.values())
@@ -78,14 +80,15 @@ def test_the_report_counts_a_tied_embedding_once(device):
 
 def test_each_original_is_freed_before_the_next_is_packed(monkeypatch):
     model = language_model()
-    originals = [weakref.ref(m.weight) for m in model.modules() if isinstance(m, nn.Linear)]
+    layers = [module for module in model.modules() if isinstance(module, nn.Linear)]
+    originals = [weakref.ref(layer.weight.untyped_storage()) for layer in layers]
     alive, pack = [], thinmm.pack
 
     def counting(*args, **options):
         alive.append(sum(original() is not None for original in originals))
         return pack(*args, **options)
 
-    monkeypatch.setattr(thinmm, "pack", counting)
+    monkeypatch.setattr(_packing, "pack", counting)
     thinmm.accelerate(model)
     assert alive == [15, 12, 11, 9, 8, 5, 4, 2, 1]
 
@@ -110,7 +113,7 @@ def test_a_failure_midway_leaves_a_working_model(monkeypatch, failing):
             raise torch.OutOfMemoryError
         return pack(*args, **options)
 
-    monkeypatch.setattr(thinmm, "pack", running_out)
+    monkeypatch.setattr(_packing, "pack", running_out)
     with pytest.raises(torch.OutOfMemoryError):
         thinmm.accelerate(model)
     assert_alike(logits(model), wanted)
@@ -196,8 +199,10 @@ def test_wrong_arguments_change_nothing():
     model = perceptron()
     with refused("SKIP_MATCHES_NOTHING", "'head'"):
         thinmm.accelerate(model, skip=["0", "head"])
-    with refused("OPTION_VALUE", "'int4'"):
-        thinmm.accelerate(model, "int4")
+    with refused("OPTION_VALUE", "'int3'"):
+        thinmm.accelerate(model, "int3")
+    with refused("OPTION_VALUE", "head"):
+        thinmm.accelerate(model, head=True)
     for function in (thinmm.accelerate, thinmm.restore):
         with refused("NOT_A_MODEL", "dict"):
             function({})
@@ -232,7 +237,8 @@ def test_an_input_of_another_dtype_raises_as_before():
 def test_casting_gives_the_values_that_it_gave_before(device):
     model, original = with_original(language_model("qwen2", device, tie_word_embeddings=True))
     for dtype, calls in ((torch.float16, 9), (torch.float32, 0), (torch.bfloat16, 15)):
-        model.to(dtype), original.to(dtype)
+        with falling_back(dtype == torch.float32):
+            model.to(dtype), original.to(dtype)
         assert model.lm_head.weight is model.model.embed_tokens.weight
         for name, value in original.state_dict().items():
             assert_same_bits(model.state_dict()[name], value)

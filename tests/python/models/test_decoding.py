@@ -6,7 +6,6 @@ import pytest
 import thinmm
 import torch
 from small_models import FAMILY, assert_alike, language_model, logits, tokens, with_original
-from thinmm._models import attention
 from thinmm._models.decoder import Decoder
 
 
@@ -32,17 +31,6 @@ def test_generate_with_a_padded_batch(device, kind, cache):
         for model in with_original(language_model(kind, device, **window))
     )
     assert_alike(torch.stack(ours), torch.stack(theirs))
-
-
-@pytest.mark.parametrize("additive", [False, True])
-def test_attention_as_reductions_is_pytorchs(additive):
-    torch.manual_seed(0)
-    q, k, v = (torch.randn(2, 2, length, 16) for length in (3, 20, 20))
-    mask = torch.rand(2, 1, 1, 20) < 0.5
-    if additive:
-        mask = torch.randn(mask.shape).masked_fill(~mask, -torch.inf)
-    wanted = torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, scale=0.3)
-    torch.testing.assert_close(attention.attend_by_reductions(q, k, v, mask, 0.3), wanted)
 
 
 @torch.no_grad()
@@ -127,9 +115,3 @@ def test_compiling_with_gradients_enabled():
     model, original = with_original(model)
     compiled = torch.compile(model, backend=Recorder(), fullgraph=True)
     assert_alike(compiled(tokens()).logits, original(tokens()).logits)
-
-
-def test_the_launch_saving_rewrites_keep_the_values(monkeypatch):
-    monkeypatch.setattr(attention, "is_compiled_for_gpu", lambda x: True)
-    model, original = with_original(language_model("qwen3"))
-    assert_alike(next_logits(Decoder(model, 1, 64)), next_logits(Decoder(original, 1)))

@@ -100,12 +100,12 @@ def test_the_norms_in_one_call_keep_their_bits(kind, dtype):
     thinmm.accelerate(model, "plain")
     with mock.patch.object(torch, "rms_norm", wraps=torch.rms_norm) as rms_norm:
         ours = logits(model)
-        assert rms_norm.call_count == 4
+        assert sum(call.args[0].ndim == 3 for call in rms_norm.call_args_list) == 4
         for layer in model.model.layers:
             for norm in (layer.input_layernorm, layer.post_attention_layernorm):
                 norm.register_forward_hook(lambda *_: None)
         assert torch.equal(ours, logits(model))
-        assert rms_norm.call_count == 4
+        assert sum(call.args[0].ndim == 3 for call in rms_norm.call_args_list) == 4
 
 
 def test_a_norm_whose_class_is_patched_later_is_not_bypassed(monkeypatch):

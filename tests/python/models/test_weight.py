@@ -1,4 +1,4 @@
-"""An accelerated layer's weight: reads see the values, and a write takes effect or raises."""
+"""An accelerated layer's weight: reads see the values, and writes take effect."""
 
 import io
 import pickle
@@ -6,7 +6,7 @@ import pickle
 import pytest
 import thinmm
 import torch
-from packed_weights import assert_same_bits, random_bits, refused, trained
+from packed_weights import assert_same_bits, trained
 from safetensors.torch import load_file
 from small_models import assert_alike, language_model, logits, perceptron, with_original
 from torch import nn
@@ -100,25 +100,6 @@ def test_writes_take_effect(pair):
         for name, value in original.state_dict().items():
             assert_same_bits(model.get_parameter(name), value)
         assert_alike(logits(model), logits(original))
-
-
-def test_a_write_that_cannot_take_effect_raises(device):
-    model, original = with_original(perceptron(device))
-    weight = model[0].weight
-    with torch.no_grad():
-        with refused("WEIGHT_WRITE"):
-            weight.data = weight.data.float()
-        with refused("WEIGHT_WRITE"):
-            weight.t_()
-        for share in (torch.from_dlpack, lambda w: w.data_ptr()):
-            with refused("WEIGHT_MEMORY"):
-                share(weight.detach())
-        with refused("REPACK_NO_ROOM"):
-            weight.copy_(random_bits(512, 256, device))
-        assert_same_bits(weight, original[0].weight)
-        model.half()
-        with refused("WEIGHT_REPLACED"):
-            weight.zero_()
 
 
 def test_attributes_stay_on_the_weight():
