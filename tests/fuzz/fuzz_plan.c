@@ -39,13 +39,13 @@ static void check_gpu_plan(const tmm_problem *problem, const tmm_device_info *gp
     CHECK(chosen >= 0 && chosen < TMM_CUDA_TACTIC_COUNT);
     if (gpu->capability < 80) return; /* It is planned for, and then refused at the launch. */
     CHECK(tmm_cuda_tactic_fits(chosen, problem, gpu));
-    const tmm_encoding encoding = tmm_cuda_weight_layout(problem).encoding;
+    const tmm_cuda_layout layout = tmm_cuda_weight_layout(problem);
     for (int32_t tactic = 0; tactic < TMM_CUDA_TACTIC_COUNT; tactic++) {
         tmm_cuda_schedule schedule;
         if (!tmm_cuda_make_schedule(&schedule, tactic, problem, gpu)) continue;
         CHECK(schedule.panels > 0 && schedule.tokens > 0 && schedule.splits > 0 &&
               schedule.stages > 0);
-        CHECK(tmm_cuda_block_layout(&schedule, encoding, problem->m).shared_bytes <=
+        CHECK(tmm_cuda_block_layout(&schedule, &layout, problem->m).shared_bytes <=
               gpu->shared_bytes_per_block);
         CHECK(gpu->capability == 90 || schedule.family != TMM_FAMILY_WGMMA);
         CHECK(gpu->capability >= 90 || schedule.splits == 1);
