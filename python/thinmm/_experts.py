@@ -1,10 +1,42 @@
 """Routed experts. The extension does the work; these functions give it a signature."""
 
+import importlib
+import sys
 from typing import Any, TypeVar
 
-from thinmm import _core
+from thinmm import _core, _frameworks
+from thinmm._errors import Error
+from thinmm._expert_calls import ExpertsCall, RouteCall
 
 Array = TypeVar("Array")
+
+
+def _run(name: str, call: ExpertsCall | RouteCall) -> Any:
+    """Runs a kernel, unless the call is one that a framework traces or differentiates."""
+    if sys.modules.get("torch"):
+        import thinmm._torch.experts_entry as entry
+
+        if entry.must_see(call):
+            return getattr(entry, name)(call)
+    try:
+        return getattr(_core, name)(*call)
+    except Error:
+        result = _offer_refused(name, call)
+        if result is NotImplemented:
+            raise
+    return result
+
+
+def _offer_refused(name: str, call: ExpertsCall | RouteCall) -> Any:
+    """A framework's HOOKS (see _hooks) may take a traced call, as `experts` or `route`."""
+    arrays = [getattr(argument, "_storage", argument) for argument in call]
+    for framework in _frameworks.NAMES:
+        if any(_frameworks.is_array_of(framework, array) for array in arrays):
+            hooks = getattr(_frameworks.load(framework), "HOOKS", None)
+            take = hooks and getattr(importlib.import_module(hooks), name, None)
+            if take and (result := take(call)) is not NotImplemented:
+                return result
+    return NotImplemented
 
 
 def route(
@@ -40,10 +72,11 @@ def route(
         chosen: [..., top_k], ids that were chosen elsewhere and only need their weights.
         pdl: Let the GPU kernel start while the one before it ends.
     """
-    result: tuple[Array, Array] = _core.route(
+    call = RouteCall(
         logits, correction, expert_scale, chosen, top_k, score, renormalize,
         groups, top_groups, group_score, scale, pdl,
     )  # fmt: skip
+    result: tuple[Array, Array] = _run("route", call)
     return result
 
 
@@ -92,8 +125,9 @@ def experts(
         pdl: Let each GPU kernel start while the one before it ends.
         tactic: Force a GPU plan. For tests and tuning: names change between releases.
     """
-    result: Array = _core.experts(
+    call = ExpertsCall(
         x, gate_up, down, ids, weights, gate_up_bias, down_bias, residual, out, out_dtype,
         activation, activation_constants, gate, weight_on_input, batch_invariant, pdl, tactic,
     )  # fmt: skip
+    result: Array = _run("experts", call)
     return result

@@ -70,6 +70,12 @@ VALID = {
     "plan_linear": lambda: gemm("x", "weight", ones(4, 8)),
     "plan_matmul": lambda: gemm("a", "b", ones(8, 4)),
     "pack": lambda: {"weight": ones(4, 8)},
+    "route": lambda: {"logits": ones(2, 8), "top_k": 2},
+    "experts": lambda: (
+        gemm("x", "gate_up", ones(3, 8, 8))
+        | {"down": ones(3, 8, 4), "out": ones(2, 8)}
+        | {"ids": ones(2, 1).int(), "weights": ones(2, 1)}
+    ),
     "repack": lambda: {"packed": thinmm.pack(ones(4, 8)), "weight": ones(4, 8)},
     "unpack": lambda: {"packed": thinmm.pack(ones(4, 8))},
     "convert": lambda: {"array": ones(2), "to": "numpy"},
@@ -103,6 +109,9 @@ ACCEPTED = {
     **dict.fromkeys(["quantize", "fuse"], SWITCH),
     **dict.fromkeys(["m", "n", "k"], NUMBERS),
     **dict.fromkeys(["array", "arrays", "tensor", "tensors"], CONVERTIBLE),
+    **dict.fromkeys(["renormalize", "weight_on_input"], SWITCH),
+    ("route", "scale"): NUMBERS,
+    ("experts", "activation"): {"none"},
     "norm_eps": {"huge number"},
     "norm_offset": NUMBERS,
     "operation": {"class"},  # What an operation raises is its own affair.

@@ -1,0 +1,34 @@
+// What the streaming kernel is told.
+#pragma once
+
+#include "cuda/experts/launches.h"
+#include "cuda/experts/slots.cuh"
+#include "cuda/formats/unit.cuh"
+
+namespace tmm {
+
+// Each 64 bytes cost a cache miss, so what the first request for weights needs comes first.
+struct StreamArguments {
+    Choices choices;
+    tmm_stream_plan plan;
+    int n, k, half, panels, chunks;
+    bool is_down, weighted; // Whether it is this layer that applies the routing weights.
+    tmm_access access;
+    tmm_rows x;
+    PackedMatrix matrix;
+    int64_t expert_bytes;
+    uint32_t chunk_bytes; // Of all panels.
+    tmm_operand weight, bias;
+    tmm_gate gate;
+    tmm_activation activation;
+    float activation_constants[2];
+    tmm_rows hidden;
+    tmm_slot_sums sums;
+    Output output;
+};
+
+template <tmm_encoding ENCODING>
+tmm_status launch_stream(const StreamArguments &a, tmm_dtype dtype, const tmm_cuda_launch &launch,
+                         const tmm_device_info &info, tmm_error *err);
+
+} // namespace tmm

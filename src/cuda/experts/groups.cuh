@@ -1,0 +1,167 @@
+// The routing, as each block of the streaming kernel works it out for itself in shared memory.
+//
+// Blocks share a group's panels, so all must agree on the groups' order and members. The order of
+// the members within a group may differ: it changes no sum.
+#pragma once
+
+#include "cuda/experts/arguments.cuh"
+
+namespace tmm {
+
+struct Group {
+    uint32_t bits;
+
+    static TMM_DEVICE Group of(uint32_t expert, uint32_t first, uint32_t tokens) {
+        static_assert(TMM_MAX_EXPERTS <= 1 << 16 && TMM_STREAM_MOST_PAIRS <= 1 << 10);
+        return {expert << 16 | first << 6 | tokens};
+    }
+
+    TMM_DEVICE uint32_t expert() const { return bits >> 16; }
+    TMM_DEVICE int first() const { return bits >> 6 & 1023; } // In the list of members.
+    TMM_DEVICE int tokens() const { return bits & 63; }
+};
+
+struct __align__(8) Member {
+    uint16_t pair, x_row;
+    float weight;
+};
+
+struct Groups {
+    Member *members;
+    Group *groups;
+    int count;
+    bool crowded; // Which of the plan's arrangements they were cut for.
+
+    // Reads no global memory, so it can come before the kernel's wait.
+    TMM_DEVICE Groups(const StreamArguments &a, char *shared)
+        : members(reinterpret_cast<Member *>(shared + TMM_STREAM_HEADER_BYTES)),
+          groups(reinterpret_cast<Group *>(members + a.choices.pairs())),
+          crowded(false),
+          header(reinterpret_cast<uint32_t *>(shared)),
+          tallies(reinterpret_cast<uint32_t *>(shared + a.plan.exchange)) {
+        if (is_one_token(a)) return;
+        for (int e = threadIdx.x; e < a.choices.experts; e += blockDim.x) tallies[e] = 0;
+        if (threadIdx.x == 0) header[USED_EXPERTS] = 0;
+        __syncthreads();
+    }
+
+    // Ends with a meeting of the block.
+    TMM_DEVICE void find(const StreamArguments &a) {
+        if (is_one_token(a)) {
+            list_slots(a);
+        } else {
+            sort_pairs(a);
+        }
+        __syncthreads();
+    }
+
+   private:
+    static constexpr int USED_EXPERTS = TMM_STREAM_MOST_WARPS;
+    static constexpr uint32_t ABSENT = ~0U;
+
+    uint32_t *header;  // A total for each warp, and then USED_EXPERTS.
+    uint32_t *tallies; // For each expert: its pairs, and later first member << 16 | pairs.
+
+    static TMM_DEVICE bool is_one_token(const StreamArguments &a) {
+        return a.choices.tokens == 1 && a.choices.top_k <= 32;
+    }
+
+    static TMM_DEVICE Member member(const StreamArguments &a, int pair, int token, float weight) {
+        return {static_cast<uint16_t>(pair), static_cast<uint16_t>(a.x.by_pair ? pair : token),
+                weight};
+    }
+
+    // Every slot is a group, which needs no sort.
+    TMM_DEVICE void list_slots(const StreamArguments &a) {
+        const int slot = lane_index();
+        const bool exists = slot < a.choices.top_k;
+        const float weight = exists && a.weighted ? a.choices.weight(0, slot) : 1.0F;
+        const int expert = exists ? a.choices.expert(0, slot) : -1;
+        const uint32_t present = __ballot_sync(~0U, expert >= 0);
+        count = __popc(present);
+        if (threadIdx.x >= 32 || expert < 0) return;
+        members[slot] = member(a, slot, 0, weight);
+        groups[__popc(present & ((1U << slot) - 1))] = Group::of(expert, slot, 1);
+    }
+
+    TMM_DEVICE void sort_pairs(const StreamArguments &a) {
+        const uint32_t pairs = a.choices.pairs(), top_k = a.choices.top_k;
+        uint32_t *places = tallies + a.choices.experts; // For each pair: expert << 16 | rank.
+        float *weights = reinterpret_cast<float *>(places + pairs);
+#pragma unroll 1
+        for (uint32_t pair = threadIdx.x; pair < pairs; pair += blockDim.x) {
+            const uint32_t token = pair / top_k, slot = pair - token * top_k;
+            const float weight = a.weighted ? a.choices.weight(token, slot) : 1.0F;
+            const int expert = a.choices.expert(token, slot);
+            places[pair] = expert < 0 ? ABSENT : expert << 16 | atomicAdd(tallies + expert, 1);
+            weights[pair] = weight;
+            if (static_cast<uint16_t>(places[pair]) == 0) atomicAdd(header + USED_EXPERTS, 1);
+        }
+        __syncthreads();
+        crowded = static_cast<int>(header[USED_EXPERTS]) <= a.plan.few_experts;
+        const uint32_t most = a.plan.crews[crowded].tokens;
+        const bool any_is_cut = __syncthreads_or(list_groups(a, most));
+
+        const auto place_members = [&] {
+#pragma unroll 1
+            for (uint32_t pair = threadIdx.x; pair < pairs; pair += blockDim.x) {
+                const uint32_t place = places[pair];
+                if (place == ABSENT) continue;
+                members[(tallies[place >> 16] >> 16) + (place & 0xFFFF)] =
+                    member(a, pair, pair / top_k, weights[pair]);
+            }
+        };
+        place_members();
+        if (!any_is_cut) return;
+        __syncthreads();
+        rank_in_order(places, pairs, most);
+        __syncthreads();
+        place_members();
+    }
+
+    // Returns whether one of the thread's experts has more than one group.
+    TMM_DEVICE bool list_groups(const StreamArguments &a, uint32_t most) {
+        const uint32_t experts = a.choices.experts, each = (experts + blockDim.x - 1) / blockDim.x;
+        const uint32_t begin = threadIdx.x * each, end = min(begin + each, experts);
+        uint32_t own = 0, total; // Both are groups << 16 | members.
+        bool is_cut = false;
+#pragma unroll 1
+        for (uint32_t e = begin; e < end; e++) {
+            own += tallies[e];
+#pragma unroll 1
+            for (uint32_t taken = 0; taken < tallies[e]; taken += most) own += 1 << 16;
+            is_cut |= tallies[e] > most;
+        }
+        const uint32_t earlier = sum_of_earlier(own, header, total);
+        uint32_t group = earlier >> 16, first = earlier & 0xFFFF;
+        count = total >> 16;
+#pragma unroll 1
+        for (uint32_t e = begin; e < end; e++) {
+            const uint32_t pairs = tallies[e];
+#pragma unroll 1
+            for (uint32_t taken = 0; taken < pairs; taken += most)
+                groups[group++] = Group::of(e, first + taken, min(most, pairs - taken));
+            tallies[e] = first << 16 | pairs;
+            first += pairs;
+        }
+        return is_cut;
+    }
+
+    // The atomic additions may come in another order in each block. Where that would decide a
+    // pair's group, the pair's number does instead.
+    TMM_DEVICE void rank_in_order(uint32_t *places, uint32_t pairs, uint32_t most) const {
+#pragma unroll 1
+        for (uint32_t pair = threadIdx.x; pair < pairs; pair += blockDim.x) {
+            if (places[pair] == ABSENT) continue;
+            const uint32_t expert = places[pair] >> 16, rivals = tallies[expert] & 0xFFFF;
+            if (rivals <= most) continue;
+            const Member *rival = members + (tallies[expert] >> 16);
+            uint32_t rank = 0;
+#pragma unroll 4
+            for (uint32_t i = 0; i < rivals; i++) rank += rival[i].pair < pair;
+            places[pair] = expert << 16 | rank;
+        }
+    }
+};
+
+} // namespace tmm

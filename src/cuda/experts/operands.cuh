@@ -1,0 +1,58 @@
+// Reads and writes single values of any dtype that a call may come with.
+//
+// Loads go to L2: some are made before the kernel's wait, when L1 may hold older values.
+#pragma once
+
+#include "backend/experts.h"
+#include "cuda/ptx/portable.cuh"
+
+namespace tmm {
+
+TMM_DEVICE int64_t offset_in(const tmm_operand &operand, int batch, int row, int column) {
+    return batch * operand.batch_stride + row * operand.row_stride + column * operand.column_stride;
+}
+
+TMM_DEVICE float load_number(const tmm_operand &operand, int64_t offset) {
+    if (operand.dtype == TMM_F32) return __ldcg(static_cast<const float *>(operand.data) + offset);
+    const uint16_t bits = __ldcg(static_cast<const uint16_t *>(operand.data) + offset);
+    return operand.dtype == TMM_BF16 ? __uint_as_float(uint32_t{bits} << 16)
+                                     : __half2float(__ushort_as_half(bits));
+}
+
+TMM_DEVICE void store_number(const tmm_operand &operand, int64_t offset, float value) {
+    if (operand.dtype == TMM_F32) {
+        static_cast<float *>(operand.data)[offset] = value;
+    } else if (operand.dtype == TMM_BF16) {
+        static_cast<__nv_bfloat16 *>(operand.data)[offset] = __float2bfloat16_rn(value);
+    } else {
+        static_cast<__half *>(operand.data)[offset] = __float2half_rn(value);
+    }
+}
+
+// Returns -1 for an id that is no expert's.
+TMM_DEVICE int load_expert(const tmm_operand &ids, int token, int slot, int experts) {
+    const int64_t offset = offset_in(ids, 0, token, slot);
+    const long long id = ids.dtype == TMM_I64
+                             ? __ldcg(static_cast<const long long *>(ids.data) + offset)
+                             : __ldcg(static_cast<const int *>(ids.data) + offset);
+    return id >= 0 && id < experts ? static_cast<int>(id) : -1;
+}
+
+// The sum of `value` over the block's earlier threads, and in `total` over all. `warp_totals` has a
+// place for each warp, and must not be written again before the block has met once more.
+TMM_DEVICE uint32_t sum_of_earlier(uint32_t value, uint32_t *warp_totals, uint32_t &total) {
+    const uint32_t lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+    uint32_t through = value;
+#pragma unroll
+    for (uint32_t distance = 1; distance < 32; distance *= 2) {
+        const uint32_t below = __shfl_up_sync(~0U, through, distance);
+        if (lane >= distance) through += below;
+    }
+    if (lane == 31) warp_totals[warp] = through;
+    __syncthreads();
+    const uint32_t of_warp = lane < blockDim.x / 32 ? warp_totals[lane] : 0;
+    total = __reduce_add_sync(~0U, of_warp);
+    return __reduce_add_sync(~0U, lane < warp ? of_warp : 0) + through - value;
+}
+
+} // namespace tmm

@@ -1,0 +1,85 @@
+/* How the streaming kernel (stream.cuh) divides one layer of the experts. Pure C.
+ *
+ * A group is an expert and up to `tokens` of the pairs that chose it. A run is the panels that a
+ * team takes together, and an item is one run of one group.
+ *
+ *     block  = `count` crews     each crew has items of its own
+ *     crew   = `slices` teams    the teams take an item's chunks in turn, and add up at its end
+ *     team   = a few warps       they share a ring and its copy of x, and differ in their panels
+ */
+#ifndef TMM_CUDA_EXPERTS_PLAN_H
+#define TMM_CUDA_EXPERTS_PLAN_H
+
+#include "backend/experts.h"
+#include "cuda/plan/layout.h"
+
+TMM_BEGIN_DECLS
+
+enum {
+    TMM_STREAM_MOST_PAIRS = 1024, /* In one launch: every block sorts them all. */
+    TMM_STREAM_MOST_WARPS = 16,
+    TMM_STREAM_TOKEN_GROUP = 8,
+    TMM_STREAM_HEADER_BYTES = 128 /* Shared memory starts with the sort's counters. */
+};
+
+/* The kernel has two instances. A warp of the lean one takes one panel and up to 8 tokens. The
+ * other's takes two panels and up to 32, and can read a plain weight with any strides. */
+#define TMM_STREAM_MOST_TOKENS(panels) ((panels) == 1 ? 8 : 32)
+#define TMM_STREAM_REGISTERS(panels) ((panels) == 1 ? 80 : 128)
+
+/* All that a plan depends on, besides the device. */
+typedef struct tmm_stream_request {
+    int32_t tokens, top_k, experts;
+    tmm_encoding encoding;
+    int32_t panels, chunks, unit_bytes;
+    int32_t is_down, has_odd_strides, batch_invariant;
+} tmm_stream_request;
+
+typedef struct tmm_crews {
+    int32_t team_shift; /* A team has 1 << team_shift warps. */
+    int32_t slices, count;
+    int32_t tokens;
+    int32_t runs;
+    int32_t steps; /* The most chunks that a team has of one item. */
+    /* A stage holds x, and then for each warp its units and their row information. */
+    int32_t stages, stage_bytes;
+    int32_t rings; /* Their offset in shared memory. */
+} tmm_crews;
+
+/* The order of summation depends on the slices alone. */
+typedef struct tmm_stream_plan {
+    int32_t warp_panels; /* Names the instance. */
+    int32_t blocks, warps;
+    /* Down only. A block takes one run of every group, and so can add up a token's slots itself. */
+    bool adds_slots;
+    /* The host cannot know the routing. A block takes the second arrangement if it finds no more
+     * than `few_experts` in use. */
+    int32_t few_experts;
+    tmm_crews crews[2];
+    int32_t lead; /* The next kernel may start when a team has so many stages left to request. */
+    int32_t warp_bytes;                    /* A warp's part of a stage. */
+    int32_t slots, exchange, shared_bytes; /* Offsets into shared memory, and its size. */
+} tmm_stream_plan;
+
+/* A choice of plan, which can be written as "u2_p4_k2_c1_t8_b2_m2_r3_a0". */
+typedef struct tmm_stream_tactic {
+    int32_t warp_panels, team_warps, slices, crews, tokens;
+    int32_t blocks; /* On each multiprocessor, unless the block adds the slots. */
+    int32_t room;   /* How many blocks a multiprocessor's shared memory is to hold. */
+    int32_t lead, adds_slots;
+} tmm_stream_tactic;
+
+/* Returns false for a tactic that cannot run the request. */
+bool tmm_make_stream_plan(tmm_stream_plan *plan, const tmm_stream_tactic *tactic,
+                          const tmm_stream_request *request, const tmm_device_info *info);
+
+/* Returns how many characters the tactic took, or 0 if `text` starts with none. */
+int32_t tmm_read_stream_tactic(tmm_stream_tactic *tactic, const char *text);
+
+/* Always finds one (plan_choice.c). */
+tmm_stream_plan tmm_choose_stream_plan(const tmm_stream_request *request,
+                                       const tmm_device_info *info);
+
+TMM_END_DECLS
+
+#endif
