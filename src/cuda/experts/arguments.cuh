@@ -21,7 +21,7 @@ struct StreamArguments {
     tmm_operand weight, bias;
     tmm_gate gate;
     tmm_activation activation;
-    float activation_constants[2];
+    float2 activation_constants;
     tmm_rows hidden;
     tmm_slot_sums sums;
     Output output;

@@ -11,9 +11,10 @@ struct Item {
 
 struct Crew {
     const tmm_crews &shape;
-    int warp, team, slice, warp_in_team;
+    int warp, team, warp_in_team, team_threads;
+    int slices, slice, steps; // A team has `steps` chunks of each item.
     int team_barrier, crew_barrier;
-    int groups, rounds;
+    int groups;
     Item first, stride;
 
     TMM_DEVICE Crew(const StreamArguments &a, const Groups &found)
@@ -21,23 +22,28 @@ struct Crew {
           warp(__shfl_sync(~0U, threadIdx.x / 32, 0)),
           team(warp >> shape.team_shift),
           warp_in_team(warp - (team << shape.team_shift)),
+          team_threads(32 << shape.team_shift),
+          slices(shape.slices),
           groups(found.count) {
-        const int crew = quotient(team, shape.slices);
-        slice = team - crew * shape.slices;
+        const int crew = quotient(team, slices);
+        slice = team - crew * slices;
+        steps = shape.steps - ((shape.steps - 1) * slices + slice >= a.chunks);
         // At most 8 teams of several warps, and 4 crews of those or 8 of single warps.
         team_barrier = 1 + team, crew_barrier = (shape.team_shift ? 9 : 1) + crew;
         if (a.plan.adds_slots) {
             first = {crew, static_cast<int>(blockIdx.x)}, stride = {shape.count, 0};
-            rounds = quotient(groups + shape.count - 1, shape.count);
-            return;
+        } else {
+            // As few crews as take no more rounds. They then end together, where a last round of a
+            // few could not keep the memory busy.
+            const int items = groups * shape.runs, all = gridDim.x * shape.count;
+            const int rounds = max(quotient(items + all - 1, all), 1);
+            const int busy = min(quotient(items + rounds - 1, rounds), all);
+            const int own = crew * gridDim.x + blockIdx.x;
+            first = own < busy ? item_at(own) : Item{groups, 0};
+            stride = item_at(busy);
         }
-        // As few crews as take no more rounds. They then end together, where a last round of a few
-        // could not keep the memory busy.
-        const int items = groups * shape.runs, all = gridDim.x * shape.count;
-        rounds = max(quotient(items + all - 1, all), 1);
-        const int busy = quotient(items + rounds - 1, rounds), own = crew * gridDim.x + blockIdx.x;
-        first = own < busy ? item_at(own) : Item{groups, 0};
-        stride = item_at(busy);
+        // Or every step would wait for them to come from the parameters again.
+        asm volatile("" : "+r"(team_threads), "+r"(slices));
     }
 
     TMM_DEVICE bool exists(const Item &item) const { return item.group < groups; }
@@ -54,16 +60,19 @@ struct Crew {
 
     TMM_DEVICE void meet_team() const {
         __syncwarp();
-        if (shape.team_shift) meet(team_barrier, 32 << shape.team_shift);
+        if (team_threads > 32) meet(team_barrier, team_threads);
     }
 
     TMM_DEVICE void meet_crew() const {
         __syncwarp();
-        meet(crew_barrier, 32 * shape.slices << shape.team_shift);
+        meet(crew_barrier, slices * team_threads);
     }
 
    private:
-    static TMM_DEVICE int quotient(uint32_t a, uint32_t b) { return a / b; }
+    // Exact for a below 2^20, and a fifth of the instructions. Beyond that it only has to be near.
+    static TMM_DEVICE int quotient(int a, int b) {
+        return static_cast<int>(__fdividef(a + 0.5F, b));
+    }
 
     static TMM_DEVICE void meet(int barrier, int threads) {
         asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");

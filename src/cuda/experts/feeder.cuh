@@ -8,33 +8,40 @@
 
 namespace tmm {
 
-// A warp's units of a packed weight, and with an item's first ones their row information.
+// A warp's units of a packed weight.
 template <tmm_encoding ENCODING, int PANELS>
 struct UnitSource {
     static constexpr int INFO_BYTES = TMM_PANEL * tmm_traits_of(ENCODING).row_bytes;
+    static constexpr int LANE_BYTES = 16; // From one lane's first target to the next's.
 
-    const char *first_piece, *info;
-    int panels;
+    const char *piece;
+    int bytes_left = 0; // From the lane's first piece to the end of the panels that exist.
 
-    TMM_DEVICE void open(const StreamArguments &a, uint32_t expert, int panel) {
+    // The item's row information comes with its first units.
+    TMM_DEVICE void open(const StreamArguments &a, uint32_t expert, int panel, int chunk,
+                         uint32_t target, bool with_info) {
         const PackedWeight weight = {&a.matrix, expert * a.expert_bytes};
-        first_piece = weight.units() + 16 * lane_index() + panel * unit_bytes<ENCODING>(a.matrix);
-        if (INFO_BYTES) info = weight.row_info() + panel * INFO_BYTES + 16 * lane_index();
-        panels = min(PANELS, a.panels - panel);
+        const int unit = unit_bytes<ENCODING>(a.matrix), place = 16 * lane_index();
+        const int panels = min(PANELS, a.panels - panel);
+        piece = weight.units() + (uint64_t{static_cast<uint32_t>(chunk)} * a.chunk_bytes +
+                                  static_cast<uint32_t>(panel * unit + place));
+        bytes_left = panels * unit - place;
+        if (INFO_BYTES == 0 || !with_info) return;
+        copy_or_clear_16(place < panels * INFO_BYTES, target + PANELS * unit,
+                         weight.row_info() + static_cast<uint32_t>(panel * INFO_BYTES + place),
+                         false);
     }
 
-    TMM_DEVICE void fetch(const StreamArguments &a, uint32_t target, int chunk,
-                          bool is_first) const {
-        const int unit = unit_bytes<ENCODING>(a.matrix), place = 16 * lane_index();
-        const int bytes_left = panels * unit - place;
-        const char *piece = first_piece + uint64_t{static_cast<uint32_t>(chunk)} * a.chunk_bytes;
+    TMM_DEVICE void close() { bytes_left = 0; }
+
+    TMM_DEVICE void fetch(const StreamArguments &, uint32_t target, int /*k*/) const {
 #pragma unroll
         for (int i = 0; i < PANELS * Traits<ENCODING>::MOST_UNIT_BYTES; i += 32 * 16)
-            copy_or_clear_16(i < bytes_left, target + place + i, piece + i, false);
-        if (INFO_BYTES) {
-            copy_or_clear_16(is_first && place < panels * INFO_BYTES,
-                             target + PANELS * unit + place, info, false);
-        }
+            copy_or_clear_16(i < bytes_left, target + i, piece + i, false);
+    }
+
+    TMM_DEVICE void advance(const StreamArguments &a, uint32_t chunks) {
+        piece += uint64_t{chunks} * a.chunk_bytes;
     }
 };
 
@@ -49,38 +56,42 @@ TMM_DEVICE void copy_row_piece(bool wanted, uint32_t shared, const void *global,
 
 template <int PANELS>
 struct UnitSource<TMM_ENCODING_PLAIN, PANELS> {
-    static constexpr int INFO_BYTES = 0, ROWS = PANELS * TMM_HALF_PANEL;
+    static constexpr int LANE_BYTES = 0, ROWS = PANELS * TMM_HALF_PANEL;
     static constexpr bool ANY_STRIDES = PANELS > 1;
 
     const uint16_t *first_row;
     int row;
 
-    TMM_DEVICE void open(const StreamArguments &a, uint32_t expert, int panel) {
+    TMM_DEVICE void open(const StreamArguments &a, uint32_t expert, int panel, int /*chunk*/,
+                         uint32_t /*target*/, bool /*with_info*/) {
         row = panel * TMM_HALF_PANEL;
         first_row =
             static_cast<const uint16_t *>(a.weight.data) + offset_in(a.weight, expert, row, 0);
     }
 
-    TMM_DEVICE void fetch(const StreamArguments &a, uint32_t target, int chunk,
-                          bool /*is_first*/) const {
-        const int first_k = chunk * TMM_LINE;
+    TMM_DEVICE void close() { row = 2 * TMM_MAX_EXPERT_EXTENT; }
+
+    TMM_DEVICE void advance(const StreamArguments &, uint32_t /*chunks*/) const {}
+
+    // `k` is that of the lane's piece of a row.
+    TMM_DEVICE void fetch(const StreamArguments &a, uint32_t target, int k) const {
 #pragma unroll
         for (int half = 0; half < 2; half++) {
             const int rows = (half ? a.n - a.half : min(a.half, a.n)) - row;
             const uint16_t *source = first_row + half * a.half * a.weight.row_stride;
             const uint32_t tile = target + half * ROWS * TMM_ROW_BYTES;
             if (!ANY_STRIDES || a.access == TMM_ACCESS_ROWS) {
-                fetch_rows(a, tile, source, rows, first_k);
+                fetch_rows(a, tile, source, rows, k);
             } else {
-                fetch_strided(a, tile, source, rows, first_k);
+                fetch_strided(a, tile, source, rows, k & -TMM_LINE);
             }
         }
     }
 
    private:
     static TMM_DEVICE void fetch_rows(const StreamArguments &a, uint32_t tile,
-                                      const uint16_t *source, int rows, int first_k) {
-        const int line = lane_index() / 8, piece = lane_index() % 8, k = first_k + 8 * piece;
+                                      const uint16_t *source, int rows, int k) {
+        const int line = lane_index() / 8, piece = lane_index() % 8;
         source += line * a.weight.row_stride + k;
 #pragma unroll
         for (int i = 0; i < ROWS; i += 4, source += 4 * a.weight.row_stride)
@@ -114,72 +125,84 @@ struct UnitSource<TMM_ENCODING_PLAIN, PANELS> {
     }
 };
 
-// A team's copy of its group's rows of x.
-template <tmm_encoding ENCODING>
-struct TokenSource {
-    static constexpr int CHUNK = Traits<ENCODING>::CHUNK, PIECES = CHUNK / 8;
-
-    const Member *members;
-    int tokens;
-    uint32_t first_x_row; // Most threads copy one row at most.
-
-    static TMM_DEVICE int own_token(const Crew &crew) {
-        return (32 * crew.warp_in_team + lane_index()) / PIECES;
-    }
-
-    TMM_DEVICE void open(const Crew &crew, const Groups &found, Group group) {
-        members = found.members + group.first(), tokens = group.tokens();
-        first_x_row = members[min(own_token(crew), tokens - 1)].x_row;
-    }
-
-    TMM_DEVICE void fetch(const StreamArguments &a, const Crew &crew, uint32_t stage,
-                          int chunk) const {
-        const int piece = lane_index() % PIECES, k = chunk * CHUNK + 8 * piece;
-        const uint32_t tile = stage + piece / 8 * crew.shape.tokens * TMM_ROW_BYTES;
-        const char *column = a.x.data + 2 * k;
-        const auto copy = [&](int token, uint32_t x_row) {
-            copy_or_clear_16(token < tokens, tile + swizzled(token, piece % 8),
-                             column + uint64_t{x_row} * a.x.row_bytes, k >= a.k);
-        };
-        const int step = 32 / PIECES << crew.shape.team_shift;
-        copy(own_token(crew), first_x_row);
-#pragma unroll 1
-        for (int more = step; more < tokens; more += step) {
-            const int token = own_token(crew) + more;
-            copy(token, members[min(token, tokens - 1)].x_row);
-        }
-    }
-};
-
+// What a step needs is worked out when an item is opened, since with 4-bit weights every
+// instruction of a step counts.
 template <tmm_encoding ENCODING, int PANELS>
 struct Feeder {
-    Item item;
-    int chunk;
-    UnitSource<ENCODING, PANELS> units;
-    TokenSource<ENCODING> x;
+    using Units = UnitSource<ENCODING, PANELS>;
+    static constexpr int CHUNK = Traits<ENCODING>::CHUNK, PIECES = CHUNK / 8;
 
-    TMM_DEVICE explicit Feeder(const Crew &crew) : item(crew.first), chunk(crew.slice) {}
+    const StreamArguments &a;
+    const Crew &crew;
+    const Groups &found;
+    Item next;
+    Units units;
+    int steps_left = 0, release_at = INT_MIN;
+    int k;                       // Of the lane's piece of x.
+    const char *x_piece;         // In the lane's first row of x. Most have no other.
+    int tokens_left = 0, member; // From that row on.
+    int units_target, x_target;  // In a stage.
+
+    TMM_DEVICE Feeder(const StreamArguments &arguments, const Crew &own, const Groups &groups)
+        : a(arguments), crew(own), found(groups), next(own.first) {
+        const int piece = lane_index() % PIECES;
+        units_target = own_part(a, crew) + Units::LANE_BYTES * lane_index();
+        x_target = piece / 8 * crew.shape.tokens * TMM_ROW_BYTES + swizzled(own_token(), piece % 8);
+    }
 
     // Where a warp's part of a stage starts.
     static TMM_DEVICE int own_part(const StreamArguments &a, const Crew &crew) {
-        return crew.shape.tokens * 2 * Traits<ENCODING>::CHUNK +
-               crew.warp_in_team * a.plan.warp_bytes;
+        return crew.shape.tokens * 2 * CHUNK + crew.warp_in_team * a.plan.warp_bytes;
     }
 
+    TMM_DEVICE void restart() { next = crew.first, steps_left = 0, release_at = INT_MIN; }
+
     // Requests the team's next chunk, if it has one.
-    TMM_DEVICE void feed(const StreamArguments &a, const Crew &crew, const Groups &found,
-                         uint32_t stage, bool with_weights, bool with_x) {
-        if (!crew.exists(item)) return;
-        const bool is_first = chunk == crew.slice;
-        if (is_first) {
-            const Group group = found.groups[item.group];
-            units.open(a, group.expert(), crew.first_panel<PANELS>(item));
-            x.open(crew, found, group);
+    TMM_DEVICE void feed(uint32_t stage, bool with_weights, bool with_x) {
+        if (__builtin_expect(steps_left == 0, false)) open(stage, with_weights);
+        if (--steps_left <= release_at) let_next_kernel_start();
+        if (with_weights) units.fetch(a, stage + units_target, k);
+        if (with_x) {
+            copy_or_clear_16(tokens_left > 0, stage + x_target, x_piece, k >= a.k);
+            if (__builtin_expect(tokens_left > crew.team_threads / PIECES, false))
+                fetch_more_x(stage);
         }
-        if (with_weights) units.fetch(a, stage + own_part(a, crew), chunk, is_first);
-        if (with_x) x.fetch(a, crew, stage, chunk);
-        chunk += crew.shape.slices;
-        if (chunk >= a.chunks) chunk = crew.slice, crew.advance(item);
+        units.advance(a, crew.slices);
+        k += crew.slices * CHUNK, x_piece += static_cast<uint32_t>(crew.slices * 2 * CHUNK);
+    }
+
+   private:
+    TMM_DEVICE int own_token() const { return (32 * crew.warp_in_team + lane_index()) / PIECES; }
+
+    TMM_DEVICE const char *x_at(int index) const {
+        return a.x.data + (uint64_t{found.members[index].x_row} * a.x.row_bytes + 2U * k);
+    }
+
+    TMM_DEVICE void open(uint32_t stage, bool with_weights) {
+        if (!crew.exists(next)) {
+            units.close(), tokens_left = 0, steps_left = INT_MAX;
+            return;
+        }
+        const Group group = found.groups[next.group];
+        units.open(a, group.expert(), crew.first_panel<PANELS>(next), crew.slice,
+                   stage + units_target, with_weights);
+        k = crew.slice * CHUNK + lane_index() % PIECES * 8;
+        member = group.first() + min(own_token(), group.tokens() - 1);
+        tokens_left = group.tokens() - own_token();
+        x_piece = x_at(member);
+        steps_left = crew.steps;
+        crew.advance(next);
+        if (!crew.exists(next)) release_at = a.plan.lead;
+    }
+
+    TMM_DEVICE void fetch_more_x(uint32_t stage) const {
+        const int step = crew.team_threads / PIECES;
+#pragma unroll 1
+        for (int more = step; more < tokens_left; more += step) {
+            // The first row's number is below `step`, a power of two, so the swizzles combine.
+            const int target = (x_target ^ (more & 7) * 16) + more * TMM_ROW_BYTES;
+            copy_or_clear_16(true, stage + target, x_at(member + more), k >= a.k);
+        }
     }
 };
 

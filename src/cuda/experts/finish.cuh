@@ -7,10 +7,10 @@
 namespace tmm {
 
 // Not inlined, so that the long code is there only once.
-inline __device__ __noinline__ float activate_hidden(const StreamArguments &a, float value,
-                                                     float up) {
-    return a.gate ? tmm_activate_gated(a.activation, a.activation_constants, value, up)
-                  : tmm_activate(a.activation, value);
+inline __device__ __noinline__ float activate_hidden(tmm_activation activation, float2 constants,
+                                                     bool gated, float2 v) {
+    const float both[] = {constants.x, constants.y};
+    return gated ? tmm_activate_gated(activation, both, v.x, v.y) : tmm_activate(activation, v.x);
 }
 
 // A lane has four sums for each panel and 8 tokens (formats/multiply.cuh).
@@ -43,7 +43,7 @@ struct Finisher {
         }
 #pragma unroll 1
         for (int first = 0; first < 2 * COUNT; first += TMM_STREAM_TOKEN_GROUP) {
-            if (crew.shape.slices > 1) add_slices(sums);
+            if (crew.slices > 1) add_slices(sums);
             if (crew.slice == 0) write(sums, factors, bias, first + lane_index() % 4 * 2);
             if (first + TMM_STREAM_TOKEN_GROUP >= group.tokens()) return;
 #pragma unroll
@@ -71,8 +71,8 @@ struct Finisher {
         crew.meet_crew();
         if (crew.slice > 0) return;
 #pragma unroll 4
-        for (int slice = 1; slice < crew.shape.slices; slice++) {
-            part += PANELS * 32 << crew.shape.team_shift;
+        for (int slice = 1; slice < crew.slices; slice++) {
+            part += PANELS * crew.team_threads;
 #pragma unroll
             for (int p = 0; p < PANELS; p++) {
                 const float4 v = part[32 * p];
@@ -136,9 +136,11 @@ struct Finisher {
             hidden[row] = static_cast<T>(tmm_activate(TMM_SILU, v.x) * v.y);
             return;
         }
-        hidden[row] = static_cast<T>(activate_hidden(a, v.x, v.y));
+        hidden[row] =
+            static_cast<T>(activate_hidden(a.activation, a.activation_constants, a.gate, v));
         if (!a.gate && row + a.half < a.n)
-            hidden[row + a.half] = static_cast<T>(activate_hidden(a, v.y, 0.0F));
+            hidden[row + a.half] =
+                static_cast<T>(activate_hidden(a.activation, {}, false, {v.y, 0.0F}));
     }
 };
 

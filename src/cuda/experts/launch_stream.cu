@@ -20,7 +20,7 @@ tmm_status tmm_cuda_launch_stream(const tmm_experts_problem *p, const tmm_stream
         a.chunk_bytes = a.panels * s->layout.unit_bytes;
     }
     a.gate = p->gate, a.activation = p->activation;
-    memcpy(a.activation_constants, p->activation_constants, sizeof a.activation_constants);
+    a.activation_constants = {p->activation_constants[0], p->activation_constants[1]};
 
     static constexpr decltype(&launch_stream<TMM_ENCODING_PLAIN>) launchers[] = {
 #define TMM_ENCODING(name, ...) launch_stream<TMM_ENCODING_##name>,

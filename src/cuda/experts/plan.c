@@ -8,7 +8,7 @@ enum {
     RESERVED_SHARED_BYTES = 1024, /* The system's share of each block. */
     FRAGMENT_BYTES = 512,         /* A warp's sums for one panel and 8 tokens. */
     TABLE_BYTES_A_PAIR = 12,
-    MOST_STAGES = 8,
+    MOST_STAGES = 6,
     MOST_FIELD = 64
 };
 
@@ -27,9 +27,10 @@ static bool is_sound(const tmm_stream_tactic *t, const tmm_stream_request *reque
            (!t->adds_slots || request->is_down);
 }
 
-/* The kernel can wait for 2, 3, 4, 6 or 8 stages. */
+/* The kernel can wait for 2, 3, 4 or 6 stages. */
 static int32_t stages_within(int32_t most) {
-    return most > MOST_STAGES ? MOST_STAGES : most > 4 ? most / 2 * 2 : most;
+    if (most >= MOST_STAGES) return MOST_STAGES;
+    return most == 5 ? 4 : most;
 }
 
 bool tmm_make_stream_plan(tmm_stream_plan *plan, const tmm_stream_tactic *t,

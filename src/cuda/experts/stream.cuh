@@ -20,11 +20,13 @@ namespace tmm {
 
 // Waits for the oldest stage of a ring in which all but one are in flight.
 TMM_DEVICE void wait_for_oldest(int stages) {
-    wait_for_copies<6>();
-    if (stages < 8) wait_for_copies<4>();
-    if (stages < 6) wait_for_copies<2>();
-    if (stages < 4) wait_for_copies<1>();
-    if (stages < 3) wait_for_copies<0>();
+    if (stages < 4) {
+        if (stages == 2) wait_for_copies<0>();
+        wait_for_copies<1>();
+    } else {
+        if (stages == 4) wait_for_copies<2>();
+        wait_for_copies<4>();
+    }
 }
 
 // A warp's panels of one item. One that is past the end repeats the first, whose trailer is real.
@@ -66,7 +68,7 @@ struct ItemReader {
             if (tokens > 16) return multiply_groups<4>(sums, units, x, chunk);
             if (tokens > 8) return multiply_groups<2>(sums, units, x, chunk);
         }
-        multiply_groups<1>(sums, units, x, chunk);
+        if (tokens > 0) multiply_groups<1>(sums, units, x, chunk);
     }
 
    private:
@@ -104,51 +106,53 @@ __global__ void __maxnreg__(TMM_STREAM_REGISTERS(PANELS))
     found.find(a);
 
     const Crew crew(a, found);
-    const int stages = crew.shape.stages, stage_bytes = crew.shape.stage_bytes;
-    const int ring = crew.shape.rings + crew.team * stages * stage_bytes;
-    const int last_stage = ring + (stages - 1) * stage_bytes;
-    const uint32_t base = shared_address(shared);
-    Feeder<ENCODING, PANELS> feeder(crew);
+    int stages = crew.shape.stages, stage_bytes = crew.shape.stage_bytes;
+    int line_bytes = crew.shape.tokens * TMM_ROW_BYTES;
+    asm volatile("" : "+r"(stages), "+r"(stage_bytes), "+r"(line_bytes));
+    const uint32_t ring =
+        shared_address(shared) + crew.shape.rings + crew.team * stages * stage_bytes;
+    const uint32_t last_stage = ring + (stages - 1) * stage_bytes;
+    Feeder<ENCODING, PANELS> feeder(a, crew, found);
     // Down goes through the first stages twice: for the weights, and after its wait for x.
 #pragma unroll 1
     for (int with_x = !a.is_down; with_x < 2; with_x++) {
         if (a.is_down && with_x) wait_for_previous_kernel();
-        feeder = Feeder<ENCODING, PANELS>(crew);
+        feeder.restart();
 #pragma unroll 1
-        for (int stage = ring; stage < last_stage; stage += stage_bytes) {
-            feeder.feed(a, crew, found, base + stage, !(a.is_down && with_x), with_x);
+        for (uint32_t stage = ring; stage < last_stage; stage += stage_bytes) {
+            feeder.feed(stage, !(a.is_down && with_x), with_x);
             if (with_x) commit_copies();
         }
     }
 
-    int until_release = crew.rounds * crew.shape.steps - (stages - 1) - a.plan.lead;
-    int stage = ring, emptied = last_stage;
+    const int own_part = feeder.own_part(a, crew);
+    uint32_t stage = ring, emptied = last_stage;
+    const auto units = [&] {
+        return static_cast<const char *>(__cvta_shared_to_generic(stage + own_part));
+    };
 #pragma unroll 1
     for (Item item = crew.first; crew.exists(item); crew.advance(item)) {
         const Finisher<T, PANELS> finisher = {
             a, crew, found, shared, found.groups[item.group], crew.first_panel<PANELS>(item)};
-        const bool has_panels = finisher.first_panel < a.panels;
+        const int tokens = finisher.first_panel < a.panels ? finisher.group.tokens() : 0;
         finisher.prefetch_bias();
+        wait_for_oldest(stages);
+        crew.meet_team();
         ItemReader<T, ENCODING, PANELS> reader;
+        reader.open(a, finisher.group, min(finisher.first_panel, a.panels - 1), units());
         float sums[PANELS][TMM_STREAM_MOST_TOKENS(PANELS) / 2] = {};
-        int chunk = crew.slice;
 #pragma unroll 1
-        do {
-            if (until_release-- <= 0) let_next_kernel_start();
-            wait_for_oldest(stages);
-            crew.meet_team();
-            feeder.feed(a, crew, found, base + emptied, true, true);
+        for (int chunk = crew.slice;;) {
+            feeder.feed(emptied, true, true);
             commit_copies();
-            if (has_panels) {
-                const char *units = shared + stage + feeder.own_part(a, crew);
-                if (chunk == crew.slice)
-                    reader.open(a, finisher.group, finisher.first_panel, units);
-                reader.multiply(sums, finisher.group.tokens(), units,
-                                {base + stage, crew.shape.tokens * TMM_ROW_BYTES}, chunk);
-            }
+            reader.multiply(sums, tokens, units(), {stage, line_bytes}, chunk);
             emptied = stage;
             stage = stage == last_stage ? ring : stage + stage_bytes;
-        } while ((chunk += crew.shape.slices) < a.chunks);
+            chunk += crew.slices;
+            if (chunk >= a.chunks) break;
+            wait_for_oldest(stages);
+            crew.meet_team();
+        }
         finisher.finish(sums, reader.factors);
     }
     if (!a.plan.adds_slots) return;

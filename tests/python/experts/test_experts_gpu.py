@@ -1,0 +1,88 @@
+"""What only a GPU has: tactics, captured graphs and dependent launch."""
+
+import itertools
+
+import pytest
+import thinmm
+import torch
+from expert_layers import Layer
+from packed_weights import assert_same_bits
+from reference import assert_close, assert_exact
+
+pytestmark = pytest.mark.gpu
+
+# Warps in a team, slices and crews.
+ARRANGEMENTS = [(1, 1, 8), (1, 2, 3), (1, 3, 1), (2, 2, 2), (4, 1, 2), (8, 1, 1), (2, 2, 4)]
+
+
+@pytest.mark.parametrize("format", ["plain", "lossless", "fp8 blocks", "int4", "nvfp4"])
+@pytest.mark.parametrize("tokens", [1, 6, 50])
+def test_every_kind_of_tactic_gives_the_exact_sum(format, tokens):
+    layer = Layer("cuda", format, 6, 328, 264, None, "relu", biased=True, exact=True)
+    inputs = layer.inputs(tokens)
+    reference, ran = layer.expected(*inputs), 0
+    for (panels, tile), (team, slices, crews), adds_slots in itertools.product(
+        [(1, 3), (1, 8), (2, 8), (2, 24)], ARRANGEMENTS, (0, 1)
+    ):
+        name = f"u{panels}_p{team}_k{slices}_c{crews}_t{tile}_b1_m1_r2_a"
+        try:
+            result = layer.run(*inputs, tactic=f"{name}0+{name}{adds_slots}", out_dtype="float32")
+        except thinmm.Error as refusal:
+            assert thinmm.explain(refusal).name == "EXPERTS_TACTIC"  # Too little shared memory.
+            continue
+        assert_exact(result, reference)
+        ran += 1
+    assert ran >= 20
+    assert_exact(layer.run(*inputs, tactic="sorted", out_dtype="float32"), reference)
+
+
+@pytest.mark.parametrize("format", ["plain", "int4"])
+def test_crews_that_take_many_items(format):
+    layer = Layer("cuda", format, 300, 1024, 128)
+    for tokens, crowded in itertools.product((16, 128), (False, True)):
+        x, ids, weights = layer.inputs(tokens, top_k=8)
+        ids = ids[:1].expand(tokens, -1) if crowded else ids
+        assert_close(layer.run(x, ids, weights), layer.expected(x, ids, weights))
+
+
+@pytest.mark.parametrize("tokens", [1, 16, 400])
+def test_one_captured_graph_serves_every_routing(tokens):
+    layer = Layer("cuda", "lossless", experts=32)
+    x = layer.inputs(tokens)[0]
+    logits = layer.draw(tokens, 32)
+
+    def step():
+        ids, weights = thinmm.route(logits, 3)
+        return ids, weights, layer.run(x, ids, weights)
+
+    step()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        ids, weights, result = step()
+    for new in (layer.draw(tokens, 32, seed=1), torch.zeros_like(logits)):
+        logits.copy_(new)
+        graph.replay()
+        assert_close(result, layer.expected(x, ids, weights))
+
+
+@pytest.mark.parametrize("tokens", [1, 16, 400])
+def test_a_chain_of_dependent_launches_gives_the_bits_of_ordinary_ones(tokens):
+    """Each layer's logits, x and residual come from the kernels just before, still running."""
+    layer = Layer("cuda", "plain", 16, 1024, 256)
+    router, first = layer.draw(16, 1024) / 32, layer.draw(tokens, 1024)
+
+    def chain(pdl):
+        x = first
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            for _ in range(6):
+                ids, weights = thinmm.route(thinmm.linear(x, router, pdl=pdl), 4, pdl=pdl)
+                x = layer.run(x, ids, weights / 4, residual=x, pdl=pdl)
+                x = layer.run(x, ids, weights, pdl=pdl)
+        graph.replay()
+        return x.clone()
+
+    layer.run(*layer.inputs(tokens))
+    ordinary = chain(False)
+    assert ordinary.isfinite().all()
+    assert_same_bits(chain(True), ordinary)
