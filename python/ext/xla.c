@@ -2,12 +2,15 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "experts.h"
 #include "gemm_arguments.h"
 #include "packed.h"
 #include "xla/call.h"
 #include "xla/handler.h"
 
-enum { MAX_ARGUMENTS = 24 };
+enum { MAX_ARGUMENTS = 32 };
+static_assert(+TMM_PY_GEMM_ARGUMENTS <= MAX_ARGUMENTS && +TMM_PY_EXPERTS_ARGUMENTS <= MAX_ARGUMENTS,
+              "read_options has no room for the arguments");
 
 /* Each reader takes the arguments of the function of its name, and returns -1 for an exception. */
 typedef int options_reader(tmm_xla_settings *settings, PyObject *const *arguments);
@@ -36,6 +39,16 @@ static int read_unpack(tmm_xla_settings *settings, PyObject *const *arguments) {
     return read_out_dtype(settings, arguments[2], "dtype");
 }
 
+static int read_experts(tmm_xla_settings *settings, PyObject *const *arguments) {
+    if (tmm_py_read_experts_options(&settings->options.experts, arguments) < 0) return -1;
+    keep_tactic(settings, &settings->options.experts.tactic);
+    return read_out_dtype(settings, arguments[TMM_PY_EXPERTS_OUT_DTYPE], "out_dtype");
+}
+
+static int read_route(tmm_xla_settings *settings, PyObject *const *arguments) {
+    return tmm_py_read_route_options(&settings->options.route, &settings->top_k, arguments);
+}
+
 static int read_options(tmm_xla_settings *settings, const char *operation, PyObject *tuple) {
     static const struct {
         const char *name;
@@ -45,6 +58,8 @@ static int read_options(tmm_xla_settings *settings, const char *operation, PyObj
         [TMM_XLA_LINEAR] = {"linear", read_gemm, TMM_PY_GEMM_ARGUMENTS},
         [TMM_XLA_MATMUL] = {"matmul", read_gemm, TMM_PY_GEMM_ARGUMENTS},
         [TMM_XLA_UNPACK] = {"unpack", read_unpack, 3},
+        [TMM_XLA_EXPERTS] = {"experts", read_experts, TMM_PY_EXPERTS_ARGUMENTS},
+        [TMM_XLA_ROUTE] = {"route", read_route, TMM_PY_ROUTE_ARGUMENTS},
     };
     const Py_ssize_t count = PyTuple_Size(tuple);
     for (int32_t i = 0; i < TMM_XLA_OPERATION_COUNT; i++) {

@@ -41,7 +41,7 @@ typedef struct tmm_xla_settings {
 typedef struct tmm_xla_call {
     tmm_xla_settings settings;
     tmm_tensor operands[TMM_XLA_MAX_OPERANDS]; /* Of a packed weight, its bytes. */
-    /* A multiplication's second result is its workspace, if it needs one. */
+    /* But for the router, the second result is a workspace, if one is needed. */
     tmm_tensor results[TMM_XLA_MAX_RESULTS];
     int32_t result_count;
     void *stream;

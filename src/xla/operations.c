@@ -1,5 +1,6 @@
 /* Each operation's operands, as the arguments of the library's own functions. */
 #include "error/fail.h"
+#include "experts/common.h"
 #include "gemm/call.h"
 #include "pack/operand.h"
 #include "tensor/layout.h"
@@ -45,7 +46,8 @@ static tmm_tensor result_like_x(const tmm_xla_call *call) {
 
 static tmm_status describe_product(tmm_xla_call *call, tmm_call *product, tmm_error *err) {
     tmm_tensor out = result_like_x(call);
-    TMM_TRY(tmm_check_wide_dtype(product, out.dtype, "out_dtype", err));
+    TMM_TRY(
+        tmm_check_wide((tmm_leader){product->x, tmm_x_name(product)}, out.dtype, "out_dtype", err));
     out.ndim = product->result_ndim;
     for (int32_t i = 0; i < out.ndim; i++) out.shape[i] = product->result_shape[i];
     add_result(call, out);
@@ -99,6 +101,50 @@ static tmm_status unpack(const step *self, tmm_error *err) {
     return TMM_OK;
 }
 
+static tmm_status run_experts(const step *self, tmm_error *err) {
+    tmm_xla_call *call = self->call;
+    const tmm_tensor *x = self->arrays[0], *ids = self->arrays[3], *weights = self->arrays[4];
+    const tmm_expert_layer gate_up = {self->arrays[1], self->packed[1], self->arrays[5]};
+    const tmm_expert_layer down = {self->arrays[2], self->packed[2], self->arrays[6]};
+    tmm_experts_options options = call->settings.options.experts;
+    options.residual = self->arrays[7];
+    options.tactic = self->tactic;
+    options.stream = call->stream;
+    if (!self->describes) {
+        find_workspace(&options.workspace, &options.workspace_bytes, call);
+        return tmm_experts(&call->results[0], x, &gate_up, &down, ids, weights, &options, err);
+    }
+    int64_t bytes = 0;
+    TMM_TRY(tmm_experts_workspace(&bytes, x, &gate_up, &down, ids, weights, &options, err));
+    const tmm_tensor out = result_like_x(call);
+    TMM_TRY(tmm_check_wide((tmm_leader){x, "x"}, out.dtype, "out_dtype", err));
+    add_result(call, out);
+    add_workspace(call, bytes);
+    return TMM_OK;
+}
+
+static tmm_status route(const step *self, tmm_error *err) {
+    tmm_xla_call *call = self->call;
+    const tmm_tensor *logits = self->arrays[0];
+    tmm_route_options options = call->settings.options.route;
+    options.correction = self->arrays[1];
+    options.expert_scale = self->arrays[2];
+    options.chosen = self->arrays[3];
+    options.stream = call->stream;
+    if (!self->describes) {
+        const tmm_tensor *weights = call->result_count > 1 ? &call->results[1] : NULL;
+        return tmm_route(&call->results[0], weights, logits, &options, err);
+    }
+    TMM_TRY(tmm_check_route_inputs(logits, call->settings.top_k, &options, err));
+    tmm_tensor slots = call->operands[0];
+    slots.shape[slots.ndim - 1] = call->settings.top_k;
+    slots.dtype = TMM_I32;
+    add_result(call, slots);
+    slots.dtype = TMM_F32;
+    add_result(call, slots);
+    return TMM_OK;
+}
+
 static const char *platform_of(tmm_device device) { return device.type == TMM_CPU ? "cpu" : "gpu"; }
 
 static tmm_status place_packed(tmm_weight *packed, const tmm_tensor *bytes, tmm_error *err) {
@@ -117,9 +163,8 @@ static tmm_status place_packed(tmm_weight *packed, const tmm_tensor *bytes, tmm_
 
 static tmm_status take_step(tmm_xla_call *call, bool describes, tmm_error *err) {
     static tmm_status (*const operations[TMM_XLA_OPERATION_COUNT])(const step *, tmm_error *) = {
-        [TMM_XLA_LINEAR] = multiply,
-        [TMM_XLA_MATMUL] = multiply,
-        [TMM_XLA_UNPACK] = unpack,
+        [TMM_XLA_LINEAR] = multiply,     [TMM_XLA_MATMUL] = multiply, [TMM_XLA_UNPACK] = unpack,
+        [TMM_XLA_EXPERTS] = run_experts, [TMM_XLA_ROUTE] = route,
     };
     tmm_xla_settings *settings = &call->settings;
     step self = {call, describes, .tactic = settings->tactic[0] ? settings->tactic : NULL};

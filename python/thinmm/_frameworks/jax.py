@@ -1,3 +1,4 @@
+import importlib
 import operator
 from typing import Any, NoReturn
 
@@ -7,10 +8,11 @@ import jax.numpy as jnp
 
 from thinmm._errors import error
 from thinmm._frameworks import numpy
-from thinmm._jax import pytree  # noqa: F401  It registers PackedWeight.
 
 DTYPES = numpy.DTYPES
 HOOKS = "thinmm._jax.hooks"
+# JAX must know PackedWeight before a transformation meets one, which is before any hook is asked.
+importlib.import_module("thinmm._jax.pytree")
 
 from_dlpack = jax.dlpack.from_dlpack
 to_dlpack = operator.methodcaller("__dlpack__")  # Given no stream, it waits for the values.

@@ -1,14 +1,17 @@
 """Takes the calls that the extension refuses because JAX is tracing them. See thinmm._hooks."""
 
+import functools
 from typing import Any
 
 from thinmm._errors import error
 from thinmm._frameworks import has_jax_tracer
-from thinmm._jax import dense
+from thinmm._jax import dense, routed
 from thinmm._jax.custom_call import apply
 from thinmm._packed import PackedWeight
 
-_OPERATIONS = {each.name: each for each in (dense.LINEAR, dense.MATMUL)}
+_OPERATIONS = {
+    each.name: each for each in (dense.LINEAR, dense.MATMUL, routed.EXPERTS, routed.ROUTE)
+}
 
 
 def take_refused(name: str, call: Any) -> Any:
@@ -19,6 +22,10 @@ def take_refused(name: str, call: Any) -> Any:
     if getattr(call, "out", None) is not None:
         raise error("OUT_READ_ONLY")
     return apply(operation, call)
+
+
+experts = functools.partial(take_refused, "experts")
+route = functools.partial(take_refused, "route")
 
 
 def unpack(packed: PackedWeight, rows: Any, dtype: Any) -> Any:
