@@ -15,6 +15,10 @@ def _takeover_for(model: object) -> Any:
         from thinmm._models import convert
 
         return convert
+    if (nn := sys.modules.get("mlx.nn")) and isinstance(model, nn.Module):
+        from thinmm._mlx import modules
+
+        return modules
     raise error("NOT_A_MODEL", type=type(model).__name__)
 
 

@@ -1,0 +1,1 @@
+"""`accelerate` and `restore` for MLX's modules."""

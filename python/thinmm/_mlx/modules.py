@@ -1,0 +1,96 @@
+"""Finding the layers of an MLX model that thinmm can run, and changing their classes."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import mlx.core as mx
+from mlx import nn
+from mlx.utils import tree_flatten
+
+from thinmm._choices import format_for, skipped_names
+from thinmm._frameworks import mlx as adapter
+from thinmm._mlx import layers
+from thinmm._mlx.weights import Cache, obstacle
+from thinmm._report import Report
+
+_EMBEDDINGS = (nn.Embedding, nn.QuantizedEmbedding)
+
+
+def _subclasses() -> dict[type, type]:
+    """Each class that thinmm takes over, and the one that takes its place."""
+    classes = layers.CLASSES
+    if "mlx_lm.models.switch_layers" in sys.modules:
+        from thinmm._mlx import switch
+
+        classes = classes + switch.CLASSES
+    return {cls.__bases__[-1]: cls for cls in classes}
+
+
+def _why_not_here() -> str | None:
+    if mx.default_device() == mx.cpu:
+        return None
+    if adapter.HAS_METAL:
+        return "MLX runs on Metal, where its own kernels are faster than any on the CPU"
+    return "MLX runs on CUDA, and cannot lend its GPU memory"
+
+
+def _bytes_of(module: Any) -> int:
+    return sum(array.nbytes for _, array in tree_flatten(module.parameters()))
+
+
+def _candidates(modules: dict[str, Any], bases: tuple[type, ...]) -> dict[str, tuple[Any, bool]]:
+    """The layers that multiply, each with whether it is the output head."""
+    found = {name: module for name, module in modules.items() if isinstance(module, bases)}
+    rows = {name: module["weight"].shape[-2] for name, module in found.items()}
+    vocabularies = {rows[name] for name in found if isinstance(found[name], _EMBEDDINGS)}
+    widths = {rows[name] for name in found if not isinstance(found[name], _EMBEDDINGS)}
+    # MLX ties weights by calling as_linear, so the only sign of it is that no layer is as wide.
+    return {
+        name: (module, rows[name] in vocabularies)
+        for name, module in found.items()
+        if not (isinstance(module, _EMBEDDINGS) and rows[name] in widths)
+    }
+
+
+def accelerate(
+    model: Any, weights: str, fuse: bool, skip: Sequence[str], head: str | None
+) -> Report:
+    """`fuse` has no effect: which layers share an input is not known here."""
+    modules = dict(reversed(model.named_modules()))
+    unwanted = skipped_names(modules, skip)
+    subclasses = _subclasses()
+    changed, skipped, sizes, added = {}, {}, {}, 0
+    for name, (module, is_head) in _candidates(modules, tuple(subclasses)).items():
+        if name in unwanted:
+            skipped[name] = "it is named in `skip`"
+            continue
+        _restore_layer(module)
+        if type(module) not in subclasses:
+            skipped[name] = f"it is a subclass, {type(module).__name__}"
+        elif reason := _why_not_here() or obstacle(module):
+            skipped[name] = reason
+        else:
+            cache = Cache(format_for(weights, head, is_head))
+            prepared = cache.current(module)
+            assert prepared
+            module._thinmm, module.__class__ = cache, subclasses[type(module)]
+            changed[name], sizes[name] = prepared.format, _bytes_of(module)
+            added += prepared.nbytes
+    before = sum(sizes.values())
+    left = {"other parameters": _bytes_of(model) - before}
+    notes = ("MLX's own arrays stay beside the packed ones, for saving and mx.compile",)
+    return Report(
+        changed, [], {}, skipped, before, before + added, left, notes=notes if added else ()
+    )
+
+
+def _restore_layer(module: Any) -> None:
+    if isinstance(module, layers.Accelerated):
+        module.__class__ = type(module).__bases__[-1]
+        del module._thinmm
+
+
+def restore(model: Any) -> None:
+    for module in model.modules():
+        _restore_layer(module)
