@@ -18,7 +18,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
   add_source_options(kernels/avx2.c ${avx2})
   add_source_options(kernels/avx512.c ${avx512})
-  add_source_options(kernels/avx512_bf16.c ${avx512} -mavx512bf16 -mavx512vbmi)
+  add_source_options(kernels/avx512_bf16.c ${avx512} -mavx512bf16 -mavx512vbmi -mavx512vnni)
 elseif(CMAKE_C_COMPILER_ID STREQUAL GNU)
   # Scheduling before registers are allocated makes GCC spill the sums.
   add_source_options(kernels/neon.c -fno-schedule-insns)

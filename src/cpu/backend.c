@@ -26,15 +26,19 @@ static const tactic_row tactics[] = {
     {"avx2_outer", &tmm_avx2_kernels, TMM_LEVEL_AVX2, TMM_WALK_OUTER, TMM_DTYPE_NONE},
     {"avx2_columns", &tmm_avx2_kernels, TMM_LEVEL_AVX2, TMM_WALK_COLUMNS, TMM_DTYPE_NONE},
     {"avx2_bands", &tmm_avx2_kernels, TMM_LEVEL_AVX2, TMM_WALK_BANDS, TMM_DTYPE_NONE},
+    {"avx2_digits", &tmm_avx2_kernels, TMM_LEVEL_AVX2, TMM_WALK_DIGITS, TMM_DTYPE_NONE},
     {"avx512_rows", &tmm_avx512_kernels, TMM_LEVEL_AVX512, TMM_WALK_ROWS, TMM_DTYPE_NONE},
     {"avx512_columns", &tmm_avx512_kernels, TMM_LEVEL_AVX512, TMM_WALK_COLUMNS, TMM_DTYPE_NONE},
     {"avx512_bands", &tmm_avx512_kernels, TMM_LEVEL_AVX512, TMM_WALK_BANDS, TMM_DTYPE_NONE},
+    {"avx512_digits", &tmm_avx512_kernels, TMM_LEVEL_AVX512, TMM_WALK_DIGITS, TMM_DTYPE_NONE},
     {"avx512_bf16_rows", &tmm_avx512_bf16_kernels, TMM_LEVEL_AVX512_BF16, TMM_WALK_ROWS, TMM_BF16},
     {"avx512_bf16_outer", &tmm_avx512_bf16_kernels, TMM_LEVEL_AVX512_BF16, TMM_WALK_OUTER,
      TMM_BF16},
     {"avx512_bf16_columns", &tmm_avx512_bf16_kernels, TMM_LEVEL_AVX512_BF16, TMM_WALK_COLUMNS,
      TMM_BF16},
     {"avx512_bf16_bands", &tmm_avx512_bf16_kernels, TMM_LEVEL_AVX512_BF16, TMM_WALK_BANDS,
+     TMM_BF16},
+    {"avx512_bf16_digits", &tmm_avx512_bf16_kernels, TMM_LEVEL_AVX512_BF16, TMM_WALK_DIGITS,
      TMM_BF16},
 #elif defined(__aarch64__)
     {"neon_rows", &tmm_neon_kernels, TMM_LEVEL_NEON, TMM_WALK_ROWS, TMM_DTYPE_NONE},
@@ -59,6 +63,7 @@ static const char *tactic_name(int32_t tactic) { return tactics[tactic].name; }
 static bool reads_weight(const tactic_row *row, const tmm_problem *problem) {
     if (!row->kernels) return true;
     if (row->walk == TMM_WALK_COLUMNS) return problem->packed.format == TMM_FORMAT_PLAIN;
+    if (row->walk == TMM_WALK_DIGITS) return problem->packed.format == TMM_FORMAT_INT4;
     return (row->walk == TMM_WALK_BANDS) ==
            (cpu_format_of(&problem->packed)->encoding == TMM_AS_BANDS);
 }
@@ -86,11 +91,17 @@ static bool outer_is_faster(const tmm_problem *problem, const tmm_kernels *kerne
     return fills_groups && problem->n >= 128;
 }
 
+/* The digit kernel shares no work between rows of x, and splitting x must be repaid. */
+static bool digits_are_faster(const tmm_problem *problem, const tmm_kernels *kernels) {
+    return problem->m <= (kernels->term_bytes == sizeof(float) ? 4 : 1) && problem->n >= 256;
+}
+
 static bool suits(const tactic_row *row, const tmm_problem *problem) {
     if (row->walk == TMM_WALK_ROWS || row->walk == TMM_WALK_BANDS) return true;
     if (is_transposed(problem)) return row->walk == TMM_WALK_COLUMNS;
-    return row->walk == TMM_WALK_OUTER && !(problem->flags & TMM_BATCH_INVARIANT) &&
-           outer_is_faster(problem, row->kernels);
+    if (problem->flags & TMM_BATCH_INVARIANT) return false;
+    if (row->walk == TMM_WALK_DIGITS) return digits_are_faster(problem, row->kernels);
+    return row->walk == TMM_WALK_OUTER && outer_is_faster(problem, row->kernels);
 }
 
 /* The best level's kernel for such a problem, or else its row kernel. */

@@ -44,8 +44,8 @@ static tmm_level highest_level(void) {
         return TMM_LEVEL_AVX2;
     }
     const bool has_dot = extended.eax >= 1 && has_all(cpuid(7, 1).eax, AVX512_BF16);
-    return has_dot && has_all(extended.ecx, bit_AVX512VBMI) ? TMM_LEVEL_AVX512_BF16
-                                                            : TMM_LEVEL_AVX512;
+    return has_dot && has_all(extended.ecx, bit_AVX512VBMI | bit_AVX512VNNI) ? TMM_LEVEL_AVX512_BF16
+                                                                             : TMM_LEVEL_AVX512;
 }
 
 static void read_name(char *name, size_t size) {

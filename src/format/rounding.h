@@ -55,22 +55,36 @@ TMM_PORTABLE float tmm_extreme_value(tmm_run_of_values group) {
 /* Both of these round by adding a number whose last place is the step between two codes. */
 TMM_PORTABLE float tmm_nearest_integer(float value, int code_bits) {
     const float lowest = code_bits == 4 ? -8.0F : -128.0F;
-    const float highest = -lowest - 1.0F;
+    value = value + 0x1.8p23F - 0x1.8p23F;
     value = value > lowest ? value : lowest;
-    value = value < highest ? value : highest;
-    return value + 0x1.8p23F - 0x1.8p23F;
+    return value < -lowest - 1.0F ? value : -lowest - 1.0F;
 }
 
 TMM_PORTABLE float tmm_nearest_e2m1(float magnitude) {
-    magnitude = magnitude < E2M1_MAX ? magnitude : E2M1_MAX;
-    const uint32_t binade = bits_of_float(magnitude > 1.0F ? magnitude : 1.0F) & 0x7F800000;
-    const float rounder = float_from_bits(binade + (22U << 23));
-    return magnitude + rounder - rounder;
+    const float binade = float_from_bits(bits_of_float(magnitude) & 0x7F800000);
+    const float rounder = 0x1p22F * (binade > 1.0F ? binade : 1.0F);
+    const float nearest = magnitude + rounder - rounder;
+    return nearest < E2M1_MAX ? nearest : E2M1_MAX;
 }
 
+TMM_PORTABLE float tmm_smaller(float a, float b) { return a < b ? a : b; }
+TMM_PORTABLE float tmm_larger(float a, float b) { return a > b ? a : b; }
+
+/* The distance to the nearest code. It compares nothing with a constant, which GCC would turn into
+ * several instructions in the search's inner loop. */
 TMM_PORTABLE float tmm_rounding_error(float value, int code_bits) {
-    if (code_bits == TMM_E2M1_CODES) return fabsf(value) - tmm_nearest_e2m1(fabsf(value));
-    return value - tmm_nearest_integer(value, code_bits);
+    if (code_bits == TMM_E2M1_CODES) {
+        /* The nearest code is a multiple of 0.5 up to 2, or 3, or else 4 or 6. */
+        const float magnitude = fabsf(value);
+        const float half = fabsf(magnitude - (magnitude + 0x1p22F - 0x1p22F));
+        const float small = tmm_larger(half, magnitude - 2.0F);
+        return tmm_smaller(
+            small, tmm_smaller(fabsf(magnitude - 3.0F), fabsf(fabsf(magnitude - 5.0F) - 1.0F)));
+    }
+    /* The integer codes are symmetric about -0.5. */
+    const float folded = fabsf(value + 0.5F) - 0.5F;
+    const float nearest = folded + 0x1.8p23F - 0x1.8p23F;
+    return tmm_larger(fabsf(folded - nearest), folded - (code_bits == 4 ? 7.0F : 127.0F));
 }
 
 /* The index of the best of `scales`, none of which is 0. The first wins a tie. Errors are relative

@@ -281,6 +281,61 @@ static void test_every_code_meets_every_kind_of_scale(void) {
     }
 }
 
+/* Two values of x, any number of binades apart, give the product rounded once. The digit kernel
+ * takes two digits for them, then three, and then floats. */
+static void test_int4_loses_no_bit_of_x(tmm_dtype dtype) {
+    enum { N = 16, K = 64 };
+    tmm_weight form = any_form(TMM_FORMAT_INT4, N, K);
+    form.group_size = K, form.flags = 0, form.zero = TMM_ZERO_INTEGER;
+    grouped_weight weight = new_grouped_weight(form);
+    pack_grouped_weight(&weight);
+    const matrix x = new_matrix(dtype, 1, 1, K, DENSE);
+    const matrix out = new_matrix(TMM_F32, 1, 1, N, DENSE);
+    const tmm_problem problem = with_packed(problem_of(&out, &x, &weight.codes), &weight.packed);
+    const float all_bits = dtype == TMM_BF16 ? 0x1.FEp0F : 0x1.FFCp0F;
+    for (int round = 0; round < 400; round++) {
+        const int64_t large = random_below(K / 2), small = (large + 1 + random_below(31)) % 32;
+        const int top = dtype == TMM_BF16 ? (int)PICK(-90, 0, 100) : 15;
+        memset(x.storage, 0, (size_t)x.bytes);
+        set_value(&x, large, ldexpf(round % 2 ? all_bits : -all_bits, top));
+        set_value(&x, small, ldexpf(round % 3 ? all_bits : -1.0F, top - round % 29));
+        if (round % 50 == 49) set_value(&x, large, round % 100 == 49 ? INFINITY : NAN);
+        EACH_TACTIC {
+            if (!run_tactic(tactic, &problem, 1)) continue;
+            for (int64_t j = 0; j < N; j++) {
+                const float expected = fmaf(grouped_value(&weight, j, large), value_at(&x, large),
+                                            grouped_value(&weight, j, small) * value_at(&x, small));
+                CHECK(isnan(expected) ? isnan(value_at(&out, j)) : value_at(&out, j) == expected);
+            }
+        }
+    }
+    release_grouped_weight(&weight), release(&x), release(&out);
+}
+
+/* Codes of 0 less zeros of 16, or codes of 15, times the largest digits of either sign. */
+static void test_the_largest_sums_of_digits_do_not_overflow(void) {
+    enum { N = 2, K = 32 };
+    tmm_weight form = any_form(TMM_FORMAT_INT4, N, K);
+    form.zero = TMM_ZERO_INTEGER, form.flags = 0;
+    grouped_weight weight = new_grouped_weight(form);
+    for (int64_t i = 0; i < N * K / 2; i++)
+        *(uint8_t *)element(&weight.codes, i) = i < K / 2 ? 0 : 0xFF;
+    *(uint8_t *)element(&weight.zero, 0) = 16, *(uint8_t *)element(&weight.zero, 1) = 0;
+    pack_grouped_weight(&weight);
+    const matrix x = new_matrix(TMM_BF16, 1, 1, K, DENSE);
+    const matrix out = new_matrix(TMM_F32, 1, 1, N, DENSE);
+    const tmm_problem problem = with_packed(problem_of(&out, &x, &weight.codes), &weight.packed);
+    for (int whole = -255; whole <= 255; whole++) {
+        for (int64_t j = 0; j < K; j++) set_value(&x, j, (float)whole);
+        EACH_TACTIC {
+            if (!run_tactic(tactic, &problem, 1)) continue;
+            for (int64_t j = 0; j < N; j++)
+                CHECK(value_at(&out, j) == grouped_value(&weight, j, 0) * (float)(K * whole));
+        }
+    }
+    release_grouped_weight(&weight), release(&x), release(&out);
+}
+
 static void test_a_norm_gives_the_bits_of_an_x_normed_beforehand(void) {
     for (int round = 0; round < 40; round++) {
         const int64_t batch = PICK(1, 2), m = PICK(1, 3, 17), n = PICK(1, 20),
@@ -359,6 +414,12 @@ static void test_the_choice_follows_the_level_the_layout_and_m(void) {
             problem.m = 1;
             check_choice(&problem, level, how == TRANSPOSED ? "columns" : "rows");
             problem.packed = any_form(TMM_FORMAT_INT4, 256, 128);
+#ifndef __aarch64__
+            check_choice(&problem, level, "digits");
+#endif
+            problem.flags = TMM_BATCH_INVARIANT;
+            check_choice(&problem, level, "bands");
+            problem.flags = 0, problem.m = 16;
             check_choice(&problem, level, "bands");
             release(&weight);
         }
@@ -373,6 +434,9 @@ int main(void) {
     test_every_fp8_code_is_decoded(TMM_BF16);
     test_every_fp8_code_is_decoded(TMM_F16);
     test_every_code_meets_every_kind_of_scale();
+    test_int4_loses_no_bit_of_x(TMM_BF16);
+    test_int4_loses_no_bit_of_x(TMM_F16);
+    test_the_largest_sums_of_digits_do_not_overflow();
     test_a_norm_gives_the_bits_of_an_x_normed_beforehand();
     test_the_choice_follows_the_level_the_layout_and_m();
     return 0;

@@ -132,7 +132,7 @@ def test_the_level_found_is_the_one_that_the_kernel_reports():
     needs = [
         {"avx2", "fma", "f16c"},
         {"avx512f", "avx512bw", "avx512dq", "avx512vl"},
-        {"avx512_bf16", "avx512vbmi"},
+        {"avx512_bf16", "avx512vbmi", "avx512_vnni"},
     ]
     level = next((i for i, needed in enumerate(needs) if not needed <= flags), len(needs))
     found = run_alone("import thinmm; print(thinmm.devices()[0].isa)", THINMM_ISA="")

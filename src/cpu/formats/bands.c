@@ -57,9 +57,7 @@ static void read_lines(uint8_t *codes, const uint8_t *line, int64_t count, int b
         if (bits == 8) {
             memcpy(&halves[1], line += TMM_LINE_BYTES, 4);
         } else {
-            const uint32_t all = halves[0];
-            const uint32_t sorted =
-                (all & 0xFF0000FF) | (all >> 8 & 0xFF00) | (all << 8 & 0xFF0000);
+            const uint32_t sorted = swap_middle_bytes(halves[0]);
             halves[0] = sorted & 0x0F0F0F0F, halves[1] = sorted >> 4 & 0x0F0F0F0F;
         }
         memcpy(codes + j, halves, sizeof halves);

@@ -30,10 +30,9 @@ static uint32_t encode_word(uint32_t word, int bits, uint8_t sign_flip) {
 }
 
 /* Writes `count` codes in a checkpoint's form, and pads them to a whole round. */
-static void write_codes(uint8_t *line, const uint8_t *codes, int64_t count, const pack_job *job) {
-    const int bits = job->codes->bits;
-    const uint8_t sign_flip = job->layout.sign_flip;
-    const int64_t whole = count / TMM_ROUND * bits;
+static inline void write_codes(uint8_t *line, const uint8_t *codes, int64_t count, int bits,
+                               uint8_t sign_flip) {
+    const int64_t whole = (int64_t)((uint64_t)count / TMM_ROUND) * bits;
     for (int64_t j = 0; j < whole; j += 4, line += TMM_LINE_BYTES) {
         uint32_t word;
         memcpy(&word, codes + j, sizeof word);
@@ -50,7 +49,7 @@ static void write_codes(uint8_t *line, const uint8_t *codes, int64_t count, cons
 }
 
 /* Writes codes that have a byte each, from column `first` of a group on. */
-static void write_batch(tmm_group_place place, int64_t first, uint8_t *codes, int64_t count,
+static void write_batch(uint8_t *lines, int64_t first, uint8_t *codes, int64_t count,
                         const pack_job *job) {
     const int bits = job->codes->bits;
     uint8_t pairs[BATCH / 2];
@@ -60,28 +59,28 @@ static void write_batch(tmm_group_place place, int64_t first, uint8_t *codes, in
             pairs[j] = (uint8_t)(codes[2 * j] | codes[2 * j + 1] << 4);
         }
     }
-    write_codes(place.codes + first * bits / 8 * TMM_BAND_ROWS, bits == 4 ? pairs : codes, count,
-                job);
+    write_codes(lines + first * bits / 8 * TMM_BAND_ROWS, bits == 4 ? pairs : codes, count, bits,
+                job->layout.sign_flip);
 }
 
-static void quantize_group(tmm_group_place place, const uint16_t *values, int64_t count,
+static void quantize_group(void *scale_bits, uint8_t *lines, const uint16_t *values, int64_t count,
                            const pack_job *job) {
     const tmm_dtype dtype = job->source->weight.dtype;
-    job->codes->choose_scale(place.scale, (tmm_run_of_values){values, 1, count, dtype},
+    job->codes->choose_scale(scale_bits, (tmm_run_of_values){values, 1, count, dtype},
                              job->row_scale);
-    const float scale = widen_at(place.scale, job->packed->scale_dtype) * job->row_scale;
+    const float scale = widen_at(scale_bits, job->packed->scale_dtype) * job->row_scale;
     for (int64_t first = 0; first < count; first += BATCH) {
         const int64_t length = min64(BATCH, count - first);
         float wide[BATCH];
         uint8_t codes[BATCH];
         widen_all(wide, values + first, length, dtype);
         job->codes->round(codes, wide, length, scale);
-        write_batch(place, first, codes, length, job);
+        write_batch(lines, first, codes, length, job);
     }
 }
 
-static void reorder_group(tmm_group_place place, const uint8_t *row, const int32_t *order,
-                          int64_t count, const pack_job *job) {
+static void reorder_group(uint8_t *lines, const uint8_t *row, const int32_t *order, int64_t count,
+                          const pack_job *job) {
     const bool has_nibbles = job->codes->bits == 4;
     for (int64_t first = 0; first < count; first += BATCH) {
         const int64_t length = min64(BATCH, count - first);
@@ -90,21 +89,21 @@ static void reorder_group(tmm_group_place place, const uint8_t *row, const int32
             const uint32_t column = (uint32_t)order[first + j];
             codes[j] = has_nibbles ? row[column / 2] >> column % 2 * 4 & 15 : row[column];
         }
-        write_batch(place, first, codes, length, job);
+        write_batch(lines, first, codes, length, job);
     }
 }
 
-static void copy_header(tmm_group_place place, int64_t row, int64_t group, const pack_job *job) {
-    const tmm_operand *const scale = &job->source->scale;
-    const tmm_operand *const zero = &job->source->zero;
-    copy_element(place.scale,
-                 (const char *)scale->data + offset_of(scale, 0, row, group) * place.scale_size,
-                 place.scale_size);
-    if (place.zero_size == 0) return;
-    copy_element(place.zero,
-                 (const char *)zero->data + offset_of(zero, 0, row, group) * place.zero_size,
-                 place.zero_size);
-    if (job->packed->zero == TMM_ZERO_INTEGER) *place.zero ^= job->layout.sign_flip;
+/* Copies a row's scales or zeros, of `size` bytes each, to its places in every group's header. */
+static void copy_part(uint8_t *to, const tmm_operand *part, int64_t row, int64_t size, uint8_t flip,
+                      const tmm_band_layout *layout) {
+    const int64_t groups = layout->groups;
+    const int64_t to_stride = layout->group_bytes;
+    const int64_t stride = part->column_stride * size;
+    const char *const from = (const char *)part->data + offset_of(part, 0, row, 0) * size;
+    for (int64_t group = 0; group < groups; group++) {
+        copy_element(to + group * to_stride, from + group * stride, size);
+        if (flip) to[group * to_stride] ^= flip;
+    }
 }
 
 static bool quantizes(const pack_job *job) {
@@ -112,21 +111,31 @@ static bool quantizes(const pack_job *job) {
 }
 
 static void write_groups(const pack_job *job, int64_t to_row, int64_t row, const void *values) {
-    const tmm_weight *const packed = job->packed;
-    for (int64_t group = 0; group < job->layout.groups; group++) {
-        const tmm_group_place place = group_place(packed, &job->layout, to_row, group);
-        const int64_t first = group * packed->group_size;
-        const int64_t count = min64(packed->group_size, packed->k - first);
-        if (quantizes(job)) {
-            quantize_group(place, (const uint16_t *)values + first, count, job);
-            continue;
-        }
-        copy_header(place, row, group, job);
-        if (packed->flags & TMM_HAS_GROUP_INDEX) {
-            reorder_group(place, values, job->source->order + first, count, job);
+    const tmm_band_layout *const layout = &job->layout;
+    const int64_t k = job->packed->k;
+    const int64_t size = layout->encoding.group_size;
+    const int bits = job->codes->bits;
+    const bool has_codes = !quantizes(job);
+    const int32_t *const order =
+        job->packed->flags & TMM_HAS_GROUP_INDEX ? job->source->order : NULL;
+    if (k == 0) return;
+    const tmm_group_place place = group_place(job->packed, layout, to_row, 0);
+    if (has_codes) copy_part(place.scale, &job->source->scale, row, place.scale_size, 0, layout);
+    if (place.zero_size > 0) {
+        const uint8_t flip = job->packed->zero == TMM_ZERO_INTEGER ? layout->sign_flip : 0;
+        copy_part(place.zero, &job->source->zero, row, place.zero_size, flip, layout);
+    }
+    for (int64_t first = 0, offset = 0; first < k; first += size, offset += layout->group_bytes) {
+        const int64_t count = min64(size, k - first);
+        uint8_t *const lines = place.codes + offset;
+        if (!has_codes) {
+            quantize_group(place.scale + offset, lines, (const uint16_t *)values + first, count,
+                           job);
+        } else if (order) {
+            reorder_group(lines, values, order + first, count, job);
         } else {
-            write_codes(place.codes, (const uint8_t *)values + first * job->codes->bits / 8, count,
-                        job);
+            write_codes(lines, (const uint8_t *)values + (first * bits >> 3), count, bits,
+                        layout->sign_flip);
         }
     }
 }

@@ -110,5 +110,18 @@ INLINE void look_up_nibbles(words *pairs, words line, int half, const nibble_tab
     pairs[1] = _mm256_unpackhi_epi8(low, high);
 }
 
+#define DIGIT_VECTORS 2
+
+/* The sums have 16 bits: 8 times two products of a code and a digit just fit. */
+INLINE words add_byte_products(words sums, words codes, words digits) {
+    __asm__("vpaddw %1, %0, %0" : "+x"(sums) : "x"(_mm256_maddubs_epi16(codes, digits)));
+    return sums;
+}
+
+INLINE ints total_byte_products(words sums) {
+    return (ints)_mm256_madd_epi16(sums, _mm256_set1_epi16(1));
+}
+INLINE floats to_floats(words values) { return _mm256_cvtepi32_ps(values); }
+
 #include "cpu/kernels/body.h"
 #endif

@@ -22,5 +22,16 @@ INLINE void decode_e4m3(words *pair, const uint8_t *step, int piece) {
     pair[1] = _mm512_srai_epi16(_mm512_unpackhi_epi8(codes, codes), 1) & mask;
 }
 
+/* The sums have 16 bits: 8 times two products of a code and a digit just fit. */
+INLINE words add_byte_products(words sums, words codes, words digits) {
+    sums = _mm512_add_epi16(sums, _mm512_maddubs_epi16(codes, digits));
+    KEEP_IN_REGISTER(sums);
+    return sums;
+}
+
+INLINE ints total_byte_products(words sums) {
+    return (ints)_mm512_madd_epi16(sums, _mm512_set1_epi16(1));
+}
+
 #include "cpu/kernels/body.h"
 #endif

@@ -9,6 +9,7 @@
 #define LANES 16
 #define GROUP 4
 #define BAND_VECTORS 4
+#define DIGIT_VECTORS 4
 #define FETCHES_FAR true
 
 typedef __m512 floats;
@@ -21,6 +22,8 @@ INLINE words load_words(const void *from) { return _mm512_loadu_si512(from); }
 INLINE void store_words(void *to, words values) { _mm512_storeu_si512(to, values); }
 INLINE floats splat(float value) { return _mm512_set1_ps(value); }
 INLINE floats multiply_add(floats sum, floats a, floats b) { return _mm512_fmadd_ps(a, b, sum); }
+
+INLINE floats to_floats(words values) { return _mm512_cvtepi32_ps(values); }
 
 INLINE words spread(words values) {
     return _mm512_permutexvar_epi64(_mm512_setr_epi64(0, 4, 1, 5, 2, 6, 3, 7), values);

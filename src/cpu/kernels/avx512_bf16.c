@@ -1,4 +1,5 @@
-/* AVX-512 with the bf16 dot product, which does twice the work of a multiply-add, and with VBMI.
+/* AVX-512 with the bf16 dot product, which does twice the work of a multiply-add, and with VBMI
+ * and VNNI.
  * The instruction treats subnormal inputs as zero and flushes subnormal sums. */
 #include "cpu/kernels/inline.h"
 
@@ -14,7 +15,15 @@ INLINE floats dot(floats sum, words a, words b) {
 }
 
 #define HAS_OUTER
-#define accumulate_in_place dot
+/* Given the intrinsic, GCC moves the sums between registers in every round. */
+INLINE floats accumulate_in_place(floats sum, words a, words b) {
+#ifdef TMM_KERNELS_UNSPECIALISED
+    return dot(sum, a, b);
+#else
+    __asm__("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+#endif
+}
 #define broadcast_unit broadcast_128
 
 /* Leaves the totals of sixteen rows, in order, in the first vector. */
@@ -64,6 +73,11 @@ INLINE void subtract_from_nibbles(words *pairs, words line, int half, words zero
     const words table = load_words(differences);
     look_up_nibbles(pairs, _mm512_sub_epi8(codes, zeros), 0, &table);
 }
+
+INLINE words add_byte_products(words sums, words codes, words digits) {
+    return _mm512_dpbusd_epi32(sums, codes, digits);
+}
+INLINE ints total_byte_products(words sums) { return (ints)sums; }
 
 #include "cpu/kernels/body.h"
 #endif

@@ -26,35 +26,44 @@ INLINE ints zeros_to_subtract(ints zeros, code_kind kind) {
 #endif
 }
 
-/* Every result is exact: a code less its zero has at most 8 significant bits, as bf16 has. */
-INLINE void decode_half_round(term *terms, const uint8_t *round, int half, code_kind kind,
-                              const nibble_table *table, ints zeros) {
-    if (kind == BYTES) {
-        const ints codes = (ints)load_words((const void *)(round + half * TMM_LINE_BYTES));
-        floats values[4];
-        UNROLLED for (int j = 0; j < 4; j++) {
-            values[j] = plus_two_to_23(codes >> 8 * j & 0xFF) - (floats)zeros;
-        }
-        UNROLLED for (int t = 0; t < HALF_ROUND_TERMS; t++) {
+/* Four columns of LANES rows, decoded as far as two registers hold them. */
+typedef struct half_round {
+    words parts[2];
+} half_round;
+
+INLINE half_round load_half_round(const uint8_t *round, int half, code_kind kind,
+                                  const nibble_table *table, ints zeros) {
+    const words line =
+        load_words((const void *)(round + (kind == BYTES ? half * TMM_LINE_BYTES : 0)));
+    half_round codes = {{line, line}};
+    if (kind == BYTES) return codes;
 #ifdef HAS_DOT
-            terms[t] = (term)((ints)values[2 * t] >> 16 | (ints)values[2 * t + 1]);
-#else
-            terms[t] = values[t];
+    if (kind == NIBBLES_LESS_ZERO) {
+        subtract_from_nibbles(codes.parts, line, half, (words)zeros);
+        return codes;
+    }
 #endif
-        }
-        return;
-    }
-    const words codes = load_words((const void *)round);
+    (void)zeros;
+    look_up_nibbles(codes.parts, line, half, table);
+    return codes;
+}
+
+INLINE floats byte_less_zero(words bytes, int index, ints zeros) {
+    return plus_two_to_23((ints)bytes >> 8 * index & 0xFF) - (floats)zeros;
+}
+
+/* Every result is exact: a code less its zero has at most 8 significant bits, as bf16 has. */
+INLINE term term_of_codes(half_round codes, int t, code_kind kind, ints zeros) {
 #ifdef HAS_DOT
-    if (kind == NIBBLES) look_up_nibbles(terms, codes, half, table);
-    if (kind == NIBBLES_LESS_ZERO) subtract_from_nibbles(terms, codes, half, (words)zeros);
+    if (kind != BYTES) return codes.parts[t];
+    return (term)((ints)byte_less_zero(codes.parts[0], 2 * t, zeros) >> 16 |
+                  (ints)byte_less_zero(codes.parts[0], 2 * t + 1, zeros));
 #else
-    words pairs[2];
-    look_up_nibbles(pairs, codes, half, table);
-    UNROLLED for (int t = 0; t < HALF_ROUND_TERMS; t++) {
-        terms[t] = (floats)(t % 2 ? (ints)pairs[t / 2] & 0xFFFF0000 : (ints)pairs[t / 2] << 16);
-        if (kind == NIBBLES_LESS_ZERO) terms[t] -= (floats)zeros;
-    }
+    if (kind == BYTES) return byte_less_zero(codes.parts[0], t, zeros);
+    const ints pairs = (ints)codes.parts[t / 2];
+    const floats values = (floats)(t % 2 ? pairs & 0xFFFF0000 : pairs << 16);
+    if (kind == NIBBLES_LESS_ZERO) return values - (floats)zeros;
+    return values;
 #endif
 }
 

@@ -10,141 +10,65 @@
 #ifndef TMM_CPU_KERNELS_BANDS_H
 #define TMM_CPU_KERNELS_BANDS_H
 
-#include "cpu/kernels/band_decode.h"
-
-#define BAND_TILE (BAND_VECTORS * LANES)
-#define SPAN ((int64_t)(TMM_BAND_STAGE_BYTES / BAND_TILE / sizeof(x_element)))
-/* Widened weights and x take more registers than pairs of bf16 do. */
-#define UNSTAGED_ROWS (GROUP / TERMS_PER_VECTOR)
-#ifndef BAND_FETCH_DISTANCE
-#define BAND_FETCH_DISTANCE 1024
+#include "cpu/kernels/band_pass.h"
+#ifdef DIGIT_VECTORS
+#include "cpu/kernels/digits.h"
 #endif
 
-/* Columns [first, end) of one group, whose header and whose lines lie at these offsets. */
-typedef struct span {
-    int64_t first, end;
-    int64_t header, lines;
-} span;
+#define SPAN ((int64_t)(TMM_BAND_STAGE_BYTES / BAND_TILE / sizeof(x_element)))
+/* Rows of x whose sums leave room to decode: widened terms take more registers than pairs do. */
+#define DECODING_ROWS (GROUP / TERMS_PER_VECTOR)
+/* And rows whose sums fit without that. */
+#define STAGED_ROWS (GROUP < 4 ? 3 : 4)
 
-typedef struct band_pass {
-    tmm_band_tile tile; /* A copy, which the compiler knows that no store changes. */
-    nibble_table table;
-    ints zeros[BAND_VECTORS];
-} band_pass;
+/* How a span meets x: all of that many rows at once, or else in one of these ways. */
+enum { BY_STAGE = 0, BY_DIGITS = -1 };
 
-INLINE const uint8_t *band_of(const band_pass *state, int v) {
-    return state->tile.bands[v * LANES / TMM_BAND_ROWS];
-}
-
-INLINE int first_row_of(int v) { return v * LANES % TMM_BAND_ROWS; }
-
-INLINE float *totals_of(const band_pass *state, int64_t row, int v) {
-    const tmm_band_tile *const tile = &state->tile;
-    return tile->sums + row * tile->row_pitch + v * LANES / TMM_BAND_ROWS * tile->band_pitch +
-           first_row_of(v);
-}
-
-INLINE void fetch_bands(const band_pass *state, int64_t offset, int64_t bytes) {
-    UNROLLED for (int b = 0; b < BAND_TILE / TMM_BAND_ROWS; b++) {
-        for (int64_t j = 0; j < bytes; j += TMM_CACHE_LINE) {
-            prefetch((uintptr_t)(state->tile.bands[b] + offset + j) + BAND_FETCH_DISTANCE);
-        }
-    }
-}
-
-INLINE void load_scale_vectors(floats *scales, const band_pass *state, int64_t offset) {
-    UNROLLED for (int v = 0; v < BAND_VECTORS; v++) {
-        scales[v] = load_scales(band_of(state, v) + offset, first_row_of(v),
-                                state->tile.encoding.scale_dtype);
-    }
-}
-
-INLINE void decode_vector(term *terms, const band_pass *state, int64_t offset, int half, int v,
-                          code_kind kind) {
-    decode_half_round(terms, band_of(state, v) + offset + 4 * first_row_of(v), half, kind,
-                      &state->table, state->zeros[v]);
-}
-
-INLINE const x_element *x_at(const band_pass *state, int64_t row, int64_t column) {
-    const int64_t in_step = column & (TMM_STEP - 1);
-    return (const x_element *)state->tile.x + (column - in_step) * state->tile.m + row * TMM_STEP +
-           in_step;
-}
-
-INLINE void add_scaled(int rows, const band_pass *state, int64_t row, const floats *sums,
-                       const floats *scales) {
-    UNROLLED for (int s = 0; s < rows * BAND_VECTORS; s++) {
-        float *const totals = totals_of(state, row + s / BAND_VECTORS, s % BAND_VECTORS);
-        store_floats_at(totals,
-                        multiply_add(load_floats_at(totals), sums[s], scales[s % BAND_VECTORS]));
-    }
-}
-
-INLINE void multiply_unstaged(int rows, const band_pass *state, span at, code_kind kind) {
+INLINE void multiply_decoding(int rows, const band_pass *state, span at, code_kind kind,
+                              term *stage) {
     floats sums[GROUP * BAND_VECTORS];
     UNROLLED for (int s = 0; s < rows * BAND_VECTORS; s++) sums[s] = splat(0.0F);
-    ROLLED for (int64_t column = at.first; column < at.end; column += TMM_ROUND) {
-        const x_element *const x = x_at(state, 0, column);
-        fetch_bands(state, at.lines, round_bytes(kind));
-        UNROLLED for (int piece = 0; piece < 2 * BAND_VECTORS; piece++) {
-            const int half = piece / BAND_VECTORS;
-            const int v = piece % BAND_VECTORS;
-            if (LANES < 16) BARRIER();
-            term weights[HALF_ROUND_TERMS];
-            decode_vector(weights, state, at.lines, half, v, kind);
-            UNROLLED for (int t = 0; t < HALF_ROUND_TERMS; t++) {
-                const int j = (half * HALF_ROUND_TERMS + t) * COLUMNS_PER_TERM;
-                UNROLLED for (int i = 0; i < rows; i++) {
-                    floats *const sum = &sums[i * BAND_VECTORS + v];
-                    *sum = accumulate(*sum, weights[t], broadcast_term(x + i * TMM_STEP + j));
-                }
-            }
-        }
-        at.lines += round_bytes(kind);
-    }
-    floats scales[BAND_VECTORS];
-    load_scale_vectors(scales, state, at.header);
-    add_scaled(rows, state, 0, sums, scales);
+    decode_and_multiply(rows, sums, state, at, 0, kind, stage);
+    scale_span(rows, state, at, 0, sums);
 }
 
-/* The stage is [term][vector]. */
-INLINE void stage_span(const band_pass *state, span at, code_kind kind) {
-    term *stage = state->tile.stage;
-    ROLLED for (int64_t column = at.first; column < at.end; column += TMM_ROUND) {
-        UNROLLED for (int piece = 0; piece < 2 * BAND_VECTORS; piece++) {
-            const int half = piece % 2;
-            const int v = piece / 2;
-            term weights[HALF_ROUND_TERMS];
-            decode_vector(weights, state, at.lines, half, v, kind);
-            UNROLLED for (int t = 0; t < HALF_ROUND_TERMS; t++) {
-                stage[(half * HALF_ROUND_TERMS + t) * BAND_VECTORS + v] = weights[t];
-            }
-        }
-        at.lines += round_bytes(kind);
-        stage += 2 * HALF_ROUND_TERMS * BAND_VECTORS;
-    }
-}
-
-/* The first rows of x also fetch ahead, so that memory is busy while they multiply. */
 INLINE void multiply_staged(int rows, const band_pass *state, span at, int64_t row,
-                            const floats *scales, int64_t bytes_per_round) {
-    floats sums[GROUP * BAND_VECTORS];
+                            const floats *scales) {
+    floats sums[STAGED_ROWS * BAND_VECTORS];
     UNROLLED for (int s = 0; s < rows * BAND_VECTORS; s++) sums[s] = splat(0.0F);
     const term *stage = state->tile.stage;
     ROLLED for (int64_t column = at.first; column < at.end; column += TMM_ROUND) {
         const x_element *const x = x_at(state, row, column);
-        if (row == 0) fetch_bands(state, at.lines, bytes_per_round);
         UNROLLED for (int j = 0; j < TMM_ROUND; j += COLUMNS_PER_TERM) {
             BARRIER();
-            UNROLLED for (int s = 0; s < rows * BAND_VECTORS; s++) {
-                sums[s] = accumulate(sums[s], stage[s % BAND_VECTORS],
-                                     broadcast_term(x + s / BAND_VECTORS * TMM_STEP + j));
+            term inputs[STAGED_ROWS];
+            UNROLLED for (int i = 0; i < rows; i++) inputs[i] =
+                broadcast_term(x + i * TMM_STEP + j);
+            UNROLLED for (int v = 0; v < BAND_VECTORS; v++) {
+                term weights = *stage++;
+                KEEP_IN_REGISTER(weights);
+                UNROLLED for (int i = 0; i < rows; i++) {
+                    floats *const sum = &sums[i * BAND_VECTORS + v];
+                    *sum = accumulate_in_place(*sum, weights, inputs[i]);
+                }
             }
-            stage += BAND_VECTORS;
         }
-        at.lines += bytes_per_round;
     }
     add_scaled(rows, state, row, sums, scales);
+}
+
+/* The first rows of x decode the span, where their multiplications hide the stores. */
+INLINE void multiply_span_by_stage(const band_pass *state, span at, code_kind kind) {
+    if (!state->tile.stage) __builtin_unreachable();
+    multiply_decoding(DECODING_ROWS, state, at, kind, state->tile.stage);
+    floats scales[BAND_VECTORS];
+    load_scale_vectors(scales, state, at.header);
+    for (int64_t row = DECODING_ROWS; row < state->tile.m; row += STAGED_ROWS) {
+        UNROLLED for (int rows = STAGED_ROWS; rows > 0; rows--) {
+            if (rows == min64(STAGED_ROWS, state->tile.m - row))
+                multiply_staged(rows, state, at, row, scales);
+        }
+    }
 }
 
 /* Adds each row's offset times the sum of x over the span. */
@@ -154,8 +78,8 @@ INLINE void add_offsets(const band_pass *state, span at) {
     load_scale_vectors(offsets, state, at.header + tile->encoding.scales_bytes);
     ROLLED for (int64_t row = 0; row < tile->m; row++) {
         float sum = 0.0F;
-        ROLLED for (int64_t column = at.first; column < at.end; column += TMM_SUMMED_COLUMNS) {
-            sum += tile->x_sums[column / TMM_SUMMED_COLUMNS * tile->m + row];
+        ROLLED for (int64_t column = at.first; column < at.end; column += TMM_RUN) {
+            sum += tile->x_sums[column / TMM_RUN * tile->m + row];
         }
         floats sums[BAND_VECTORS];
         UNROLLED for (int v = 0; v < BAND_VECTORS; v++) sums[v] = splat(sum);
@@ -166,16 +90,14 @@ INLINE void add_offsets(const band_pass *state, span at) {
 INLINE void load_zeros(band_pass *state, int64_t header, code_kind kind) {
     const tmm_band_encoding *const encoding = &state->tile.encoding;
     UNROLLED for (int v = 0; v < BAND_VECTORS; v++) {
-        const uint8_t *const given = band_of(state, v) + header + encoding->scales_bytes;
         const ints zeros = encoding->zero == TMM_ZERO_INTEGER
-                               ? load_8_bit_lanes(given + first_row_of(v))
+                               ? given_zeros(state, header, v)
                                : (ints){0} + (uint32_t)encoding->fixed_zero;
         state->zeros[v] = zeros_to_subtract(zeros, kind);
     }
 }
 
-/* `rows` is all of x's, or 0 to use the stage. */
-INLINE void multiply_spans(int rows, const tmm_band_tile *tile, code_kind kind) {
+INLINE void multiply_spans(int way, const tmm_band_tile *tile, code_kind kind) {
     band_pass state = {.tile = *tile};
     const tmm_band_encoding *const encoding = &state.tile.encoding;
     if (kind != BYTES) state.table = make_nibble_table(encoding->values);
@@ -191,26 +113,22 @@ INLINE void multiply_spans(int rows, const tmm_band_tile *tile, code_kind kind) 
         }
         at.end = min64(at.first + SPAN, group_end);
         if (encoding->zero == TMM_ZERO_OFFSET) add_offsets(&state, at);
-        if (rows > 0) {
-            multiply_unstaged(rows, &state, at, kind);
-        } else {
-            stage_span(&state, at, kind);
-            floats scales[BAND_VECTORS];
-            load_scale_vectors(scales, &state, at.header);
-            for (int64_t row = 0; row < state.tile.m; row += GROUP) {
-                WITH_CONSTANT_ROWS(min64(GROUP, state.tile.m - row), multiply_staged, &state, at,
-                                   row, scales, round_bytes(kind));
-            }
+        if (way > 0) multiply_decoding(way, &state, at, kind, NULL);
+        if (way == BY_STAGE) multiply_span_by_stage(&state, at, kind);
+#ifdef DIGIT_VECTORS
+        for (int64_t row = 0; way == BY_DIGITS && row < state.tile.m; row++) {
+            multiply_span_by_digits(&state, at, row, kind);
         }
+#endif
         at.lines += (int64_t)((uint64_t)(at.end - at.first) / TMM_ROUND) * round_bytes(kind);
     }
 }
 
 INLINE void multiply_codes(const tmm_band_tile *tile, code_kind kind) {
-    UNROLLED for (int rows = 1; rows <= UNSTAGED_ROWS; rows++) {
+    UNROLLED for (int rows = 1; rows <= DECODING_ROWS; rows++) {
         if (tile->m == rows) multiply_spans(rows, tile, kind);
     }
-    if (tile->m > UNSTAGED_ROWS) multiply_spans(0, tile, kind);
+    if (tile->m > DECODING_ROWS) multiply_spans(BY_STAGE, tile, kind);
 }
 
 static void multiply_bands(const tmm_band_tile *tile) {
@@ -222,5 +140,15 @@ static void multiply_bands(const tmm_band_tile *tile) {
         multiply_codes(tile, NIBBLES);
     }
 }
+
+#ifdef DIGIT_VECTORS
+static void multiply_digits(const tmm_band_tile *tile) {
+    if (tile->encoding.zero == TMM_ZERO_INTEGER) {
+        multiply_spans(BY_DIGITS, tile, NIBBLES_LESS_ZERO);
+    } else {
+        multiply_spans(BY_DIGITS, tile, NIBBLES);
+    }
+}
+#endif
 
 #endif

@@ -24,6 +24,10 @@
  * repeats UNIT elements across a vector, and `add_units` turns GROUP vectors of sums into the
  * totals of their sixteen rows.
  *
+ * DIGIT_VECTORS adds the digit kernel, with that many vectors of weight rows in registers.
+ * `add_byte_products` multiplies unsigned bytes by signed ones, up to 8 times into one vector, and
+ * `total_byte_products` gives each lane's total. `to_floats` converts signed lanes.
+ *
  * Two shortcuts are optional. WIDENS_F16_FROM_MEMORY: load_f16_lanes beats a load and `widen`.
  * HAS_SPLIT: `split` widens the even or the odd elements of bf16.
  */
@@ -49,6 +53,10 @@ const tmm_kernels KERNELS = {
     .multiply_columns = multiply_columns,
     .multiply_bands = multiply_bands,
     .finish = finish,
+#ifdef DIGIT_VECTORS
+    .split_into_digits = split_into_digits,
+    .multiply_digits = multiply_digits,
+#endif
 #ifdef HAS_OUTER
     .prepare_outer = prepare_outer,
     .multiply_outer = multiply_outer,

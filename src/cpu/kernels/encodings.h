@@ -72,6 +72,11 @@ static inline void patch(uint16_t *values, int64_t first, int64_t end, tmm_excep
 /* A band's columns are padded to whole rounds: one line of 4-bit codes, or two of 8-bit ones. */
 #define TMM_ROUND 8
 
+/* Takes four columns from their own order to that of a line of 4-bit codes, and back. */
+static inline uint32_t swap_middle_bytes(uint32_t bytes) {
+    return (bytes & 0xFF0000FF) | (bytes >> 8 & 0xFF00) | (bytes << 8 & 0xFF0000);
+}
+
 /* What the bands of one weight have in common. */
 typedef struct tmm_band_encoding {
     int code_bits;

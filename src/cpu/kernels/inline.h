@@ -21,6 +21,13 @@
 /* Makes the compiler load again, where keeping a vector would push sums out of their registers. */
 #define BARRIER() __asm__ volatile("" ::: "memory")
 
+/* Keeps the compiler from loading a vector once for each use. */
+#if defined(__x86_64__) && !defined(TMM_KERNELS_UNSPECIALISED)
+#define KEEP_IN_REGISTER(vector) __asm__("" : "+v"(vector))
+#else
+#define KEEP_IN_REGISTER(vector) (void)(vector)
+#endif
+
 INLINE void prefetch(uintptr_t address) { __builtin_prefetch((const void *)address); }
 
 /* Into the level 2 cache alone, where the processor tells the two apart. */

@@ -53,15 +53,24 @@ typedef struct tmm_column_tile {
 #define TMM_MAX_TILE_BANDS 4
 /* Half of a small level 1 cache. */
 #define TMM_BAND_STAGE_BYTES 16384
-/* The smallest group that may have an offset. */
-#define TMM_SUMMED_COLUMNS 32
+/* Columns in the smallest group of an integer format. */
+#define TMM_RUN 32
+
+/* A run of x, exactly: `unit` times the digits, which are signed bytes in base 256. */
+typedef struct tmm_digits {
+    int32_t count; /* 2 or 3, or 0 if that many do not hold the run. */
+    int32_t sum;   /* Of the run, in units. */
+    float unit;
+    uint32_t digits[3][TMM_RUN / 4]; /* The lowest first. Each four are in the order of a line. */
+} tmm_digits;
 
 /* All columns of `band_tile` weight rows, and what they multiply. */
 typedef struct tmm_band_tile {
     tmm_band_encoding encoding;
     const uint8_t *bands[TMM_MAX_TILE_BANDS];
-    const void *x;       /* [step][m][TMM_STEP] */
-    const float *x_sums; /* For offsets, over TMM_SUMMED_COLUMNS each: [k / those][m]. */
+    const void *x;            /* [step][m][TMM_STEP] */
+    const float *x_sums;      /* For offsets: [run][m]. */
+    const tmm_digits *digits; /* For the digit kernel: [run][m]. */
     int64_t m;
     float *sums; /* The kernel adds to [m][band][TMM_BAND_ROWS], with these strides. */
     int64_t row_pitch, band_pitch;
@@ -95,6 +104,10 @@ typedef struct tmm_kernels {
     void (*multiply_columns)(float *sums, const void *x, int64_t m, tmm_dtype dtype,
                              const tmm_column_tile *tile);
     void (*multiply_bands)(const tmm_band_tile *tile);
+
+    /* The digit kernel, or NULL. It takes int4 alone. */
+    void (*split_into_digits)(tmm_digits *run, const uint16_t *values, tmm_dtype dtype);
+    void (*multiply_digits)(const tmm_band_tile *tile);
 
     /* The outer kernel, or NULL. Its x has the rows of each step interleaved. */
     void (*prepare_outer)(void *prepared, const tmm_x_piece *x);

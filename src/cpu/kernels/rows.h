@@ -29,7 +29,9 @@ INLINE void fetch_step(bool is_far, const pass *state, int64_t column, uintptr_t
     UNROLLED for (int r = 0; r < TMM_TILE; r++) {
         const uintptr_t ahead =
             (uintptr_t)step_at(state->sources[r], column, state->decodes) + distance;
-        const bool has_two_lines = state->decodes != TMM_AS_E4M3;
+        /* Two steps of patterns make three lines. */
+        const bool has_two_lines = state->decodes == TMM_AS_WORDS ||
+                                   (state->decodes == TMM_AS_PATTERNS && (column & TMM_STEP));
         if (is_far) {
             prefetch_far(ahead);
             if (has_two_lines) prefetch_far(ahead + TMM_CACHE_LINE);
@@ -42,15 +44,13 @@ INLINE void fetch_step(bool is_far, const pass *state, int64_t column, uintptr_t
 
 /* A tile's only pass runs ahead in its own rows. Into the level 1 cache, far is slower than near.
  */
-INLINE void fetch(int rows, pass *state, int64_t column) {
+INLINE void fetch(pass *state, int64_t column) {
     if (!state->is_only) {
         fetch_ahead(&state->fetcher);
         return;
     }
-    if (FETCHES_FAR) fetch_step(true, state, column, 2048);
-    if (!FETCHES_FAR || rows > 1) {
-        fetch_step(false, state, column, state->decodes && !FETCHES_FAR ? 512 : 256);
-    }
+    if (FETCHES_FAR) fetch_step(true, state, column, 1536);
+    fetch_step(false, state, column, state->decodes && !FETCHES_FAR ? 512 : 256);
 }
 
 /* A single row of x leaves enough registers to decode in them. */
@@ -99,7 +99,7 @@ INLINE void multiply_words(int rows, floats *sums, const x_element *x, const pas
 
 INLINE void multiply_step(int rows, floats *sums, const x_element *x, tmm_row_tile *tile,
                           pass *state, int64_t column) {
-    fetch(rows, state, column);
+    fetch(state, column);
     const bool has_patterns = state->decodes == TMM_AS_PATTERNS;
     const bool has_exception =
         has_patterns && __builtin_expect(state->exception < column + TMM_STEP, 0);

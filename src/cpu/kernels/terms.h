@@ -33,6 +33,10 @@ typedef float x_element;
 #define accumulate multiply_add
 #endif
 
+#ifndef HAS_OUTER
+#define accumulate_in_place accumulate
+#endif
+
 #define TERM_ELEMENTS (WORDS / TERMS_PER_VECTOR)
 #define COLUMNS_PER_TERM (2 / TERMS_PER_VECTOR)
 

@@ -1,4 +1,4 @@
-/* Takes a block of weight rows through the band kernel.
+/* Takes a block of weight rows through the band or the digit kernel.
  *
  * A tile has one band from each part of the block, and the next tile has the bands after those, so
  * that the block is read as a few long streams. The sums are [row of x][weight row], from the start
@@ -8,7 +8,7 @@
 
 #include "cpu/walks/walk.h"
 
-#define HEAD_BYTES 1024
+#define HEAD_BYTES 768
 
 /* A block that starts inside a band may need a tile more. The extra line keeps the rows of sums in
  * different cache sets. */
@@ -28,6 +28,7 @@ void tmm_walk_bands(const tmm_panel *panel, const tmm_block *block) {
     tmm_band_tile tile = {.encoding = layout.encoding,
                           .x = panel->x,
                           .x_sums = panel->x_sums,
+                          .digits = panel->digits,
                           .m = panel->rows,
                           .row_pitch = tmm_band_sums_pitch(panel->kernels, block->count),
                           .band_pitch = tiles * TMM_BAND_ROWS,
@@ -46,7 +47,7 @@ void tmm_walk_bands(const tmm_panel *panel, const tmm_block *block) {
             tile.bands[stream] = bands + (band < count ? band : index) * layout.band_bytes;
         }
         tile.sums = block->sums + index * TMM_BAND_ROWS;
-        panel->kernels->multiply_bands(&tile);
+        (panel->digits ? panel->kernels->multiply_digits : panel->kernels->multiply_bands)(&tile);
     }
 }
 

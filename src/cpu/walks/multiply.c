@@ -24,7 +24,7 @@ typedef struct schedule {
     int halves;                             /* 2 if the gate's halves are walked side by side. */
     int64_t width, tile_width, block_width; /* In weight rows of one half. */
     int64_t group, panel_rows, panels_per_batch;
-    int64_t terms_bytes, x_bytes; /* Of a panel: without and with the sums of x. */
+    int64_t x_sums_at, digits_at, x_bytes; /* Within a prepared panel, whose terms come first. */
     int64_t worker_bytes;
     char *scratch; /* For each worker: a tmm_room, the sums of each half, and maybe a panel. */
 } schedule;
@@ -43,10 +43,11 @@ static const struct {
     [TMM_WALK_OUTER] = {tmm_walk_rows, tmm_collect_rows},
     [TMM_WALK_COLUMNS] = {tmm_walk_columns, tmm_collect_columns},
     [TMM_WALK_BANDS] = {tmm_walk_bands, tmm_collect_bands},
+    [TMM_WALK_DIGITS] = {tmm_walk_bands, tmm_collect_bands},
 };
 
 static int64_t sums_per_row(const schedule *plan, int64_t count) {
-    if (plan->walk == TMM_WALK_BANDS) return tmm_band_sums_pitch(plan->kernels, count);
+    if (walks_bands(plan->walk)) return tmm_band_sums_pitch(plan->kernels, count);
     return round_up(count, plan->tile_width);
 }
 
@@ -118,7 +119,8 @@ static void start_panel(panel_job *job, const schedule *plan, int64_t index, cha
         .padded_rows = round_up(rows, plan->group),
         .chunk = plan->walk == TMM_WALK_COLUMNS ? TMM_STEP : plan->kernels->chunk,
         .x = x,
-        .x_sums = plan->x_bytes > plan->terms_bytes ? (float *)(x + plan->terms_bytes) : NULL,
+        .x_sums = plan->digits_at > plan->x_sums_at ? (float *)(x + plan->x_sums_at) : NULL,
+        .digits = plan->walk == TMM_WALK_DIGITS ? (tmm_digits *)(x + plan->digits_at) : NULL,
         .order = tmm_column_order(&problem->packed)};
     for (int64_t i = 0; i < rows; i++) {
         job->panel.norm_factors[i] = tmm_norm_factor(problem, job->panel.batch, first_row + i);
@@ -176,17 +178,18 @@ static schedule start_schedule(const tmm_problem *problem, const tmm_kernels *ke
                      .panel_rows = ceil_div(problem->m, ceil_div(problem->m, TMM_PANEL_ROWS))};
     if (walk == TMM_WALK_OUTER) plan.group = TMM_OUTER_GROUP;
     if (walk == TMM_WALK_COLUMNS) plan.tile_width = TMM_TILE * kernels->lanes;
-    if (walk == TMM_WALK_BANDS) plan.tile_width = kernels->band_tile, plan.group = 1;
+    if (walks_bands(walk)) plan.tile_width = kernels->band_tile, plan.group = 1;
     return plan;
 }
 
 static void size_scratch(schedule *plan, bool by_panels) {
-    const int64_t columns = round_up(plan->problem->k, TMM_STEP);
-    plan->x_bytes = plan->terms_bytes = plan->panel_rows * columns * plan->kernels->term_bytes;
-    if (plan->problem->packed.zero == TMM_ZERO_OFFSET) {
-        const int64_t x_sums = plan->panel_rows * columns / TMM_SUMMED_COLUMNS;
-        plan->x_bytes += round_up(x_sums * (int64_t)sizeof(float), TMM_CACHE_LINE);
-    }
+    const int64_t values = plan->panel_rows * round_up(plan->problem->k, TMM_STEP);
+    const int64_t x_sums = plan->problem->packed.zero == TMM_ZERO_OFFSET ? values / TMM_RUN : 0;
+    const int64_t digits = plan->walk == TMM_WALK_DIGITS ? values / TMM_RUN : 0;
+    plan->x_sums_at = values * plan->kernels->term_bytes;
+    plan->digits_at = plan->x_sums_at + x_sums * (int64_t)sizeof(float);
+    plan->x_bytes =
+        round_up(plan->digits_at + digits * (int64_t)sizeof(tmm_digits), TMM_CACHE_LINE);
     const int64_t sums = plan->halves * sums_per_row(plan, plan->block_width) * plan->panel_rows;
     plan->worker_bytes = (int64_t)sizeof(tmm_room) +
                          round_up(sums * (int64_t)sizeof(float), TMM_CACHE_LINE) +

@@ -13,15 +13,22 @@ int64_t tmm_panel_pieces(const tmm_panel *panel) {
     return panel->padded_rows / panel->group * chunk_count(panel);
 }
 
-static void sum_columns(const tmm_panel *panel, const tmm_x_piece *piece, int64_t row,
-                        int64_t column) {
-    for (int64_t j = 0; j < piece->steps * TMM_STEP; j += TMM_SUMMED_COLUMNS) {
-        float values[TMM_SUMMED_COLUMNS];
-        float sums[4] = {0};
-        widen_all(values, piece->values + j, TMM_SUMMED_COLUMNS, piece->dtype);
-        for (int i = 0; i < TMM_SUMMED_COLUMNS; i++) sums[i % 4] += values[i];
-        panel->x_sums[(column + j) / TMM_SUMMED_COLUMNS * panel->rows + row] =
-            (sums[0] + sums[2]) + (sums[1] + sums[3]);
+static float sum_of_run(const uint16_t *bits, tmm_dtype dtype) {
+    float values[TMM_RUN];
+    float sums[4] = {0};
+    widen_all(values, bits, TMM_RUN, dtype);
+    for (int j = 0; j < TMM_RUN; j++) sums[j % 4] += values[j];
+    return (sums[0] + sums[2]) + (sums[1] + sums[3]);
+}
+
+static void prepare_runs(const tmm_panel *panel, const tmm_x_piece *piece, int64_t row,
+                         int64_t column) {
+    for (int64_t j = 0; j < piece->steps * TMM_STEP; j += TMM_RUN) {
+        const int64_t index = (column + j) / TMM_RUN * panel->rows + row;
+        if (panel->x_sums) panel->x_sums[index] = sum_of_run(piece->values + j, piece->dtype);
+        if (panel->digits)
+            panel->kernels->split_into_digits(&panel->digits[index], piece->values + j,
+                                              piece->dtype);
     }
 }
 
@@ -29,19 +36,18 @@ static void sum_columns(const tmm_panel *panel, const tmm_x_piece *piece, int64_
 static void prepare_steps(const tmm_panel *panel, const tmm_x_piece *piece, int64_t row,
                           int64_t column, int64_t skipped) {
     const tmm_kernels *const kernels = panel->kernels;
-    const int64_t row_pitch = panel->walk == TMM_WALK_BANDS
-                                  ? TMM_STEP
-                                  : round_up(chunk_end(panel, column) - column, TMM_STEP);
+    const int64_t row_pitch =
+        walks_bands(panel->walk) ? TMM_STEP : round_up(chunk_end(panel, column) - column, TMM_STEP);
     char *const to = chunk_of_x(panel, column) +
                      (row * row_pitch + skipped * piece->step_rows) * kernels->term_bytes;
     (panel->walk == TMM_WALK_OUTER ? kernels->prepare_outer : kernels->prepare)(to, piece);
-    if (panel->x_sums) sum_columns(panel, piece, row, column + skipped);
+    if (panel->x_sums || panel->digits) prepare_runs(panel, piece, row, column + skipped);
 }
 
 static void prepare_piece(const tmm_panel *panel, int64_t row, int64_t column) {
     const tmm_problem *const problem = panel->problem;
     const tmm_operand *const x = &problem->x;
-    const bool is_for_bands = panel->walk == TMM_WALK_BANDS;
+    const bool is_for_bands = walks_bands(panel->walk);
     const int64_t columns = chunk_end(panel, column) - column;
     const uint16_t *const values =
         (const uint16_t *)x->data + offset_of(x, panel->batch, panel->first_row + row, column);

@@ -8,8 +8,18 @@
 
 #include "cpu/kernels/kernels.h"
 
-/* Each is named for its kernel. The first two go along a weight's rows, and share their code. */
-typedef enum tmm_walk { TMM_WALK_ROWS, TMM_WALK_OUTER, TMM_WALK_COLUMNS, TMM_WALK_BANDS } tmm_walk;
+/* Each is named for its kernel. The first two share their code, and so do the last two. */
+typedef enum tmm_walk {
+    TMM_WALK_ROWS,
+    TMM_WALK_OUTER,
+    TMM_WALK_COLUMNS,
+    TMM_WALK_BANDS,
+    TMM_WALK_DIGITS
+} tmm_walk;
+
+static inline bool walks_bands(tmm_walk walk) {
+    return walk == TMM_WALK_BANDS || walk == TMM_WALK_DIGITS;
+}
 
 #define TMM_PANEL_ROWS 128
 
@@ -23,6 +33,7 @@ typedef struct tmm_panel {
     int64_t chunk;
     char *x;
     float *x_sums;        /* See tmm_band_tile; NULL for a weight without offsets. */
+    tmm_digits *digits;   /* Likewise; NULL in other walks. */
     const int32_t *order; /* See column_at. */
     float norm_factors[TMM_PANEL_ROWS];
 } tmm_panel;

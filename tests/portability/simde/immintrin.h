@@ -28,6 +28,14 @@ static inline __m512i _mm512_cvtepu16_epi32(__m256i words) {
 }
 #endif
 
+#ifndef _mm512_cvtepi32_ps
+static inline __m512 _mm512_cvtepi32_ps(__m512i values) {
+    const __m256 parts[] = {_mm256_cvtepi32_ps(_mm512_castsi512_si256(values)),
+                            _mm256_cvtepi32_ps(_mm512_extracti64x4_epi64(values, 1))};
+    return _mm512_loadu_ps(parts);
+}
+#endif
+
 #ifndef _mm512_extractf32x8_ps
 static inline __m256 _mm512_extractf32x8_ps(__m512 values, int half) {
     return _mm256_loadu_ps((const float *)&values + 8 * half);
