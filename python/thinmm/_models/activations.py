@@ -26,7 +26,7 @@ def _candidates(at: Callable[[float, float], float]) -> Iterator[tuple[str, tupl
     if not 0 < top < _HUGE:
         return
     yield "swiglu_clamp", (top / at(_HUGE, 1),)
-    steepness = float(torch.tensor(at(1, 0), dtype=torch.float64, device="cpu").logit())
+    steepness = float(torch.tensor(1 + at(-1, 0), dtype=torch.float64, device="cpu").logit())
     yield "swiglu_oai", (at(_HUGE, 0), steepness)
     cap = at(_HUGE, _TINY) / _TINY
     yield "situ", (cap, top / cap)

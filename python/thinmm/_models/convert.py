@@ -79,7 +79,7 @@ def _holds_windows(module: nn.Module) -> bool:
 
 def _pack(group: Group, format: str) -> bool:
     """Whether the group's parameters are then in one store."""
-    weights = [sharded.local(module._parameters[name]) for module, name in group.places]
+    weights = [module._parameters[name] for module, name in group.places]
     is_joined = parameters.pack(weights, format, group.transposed)
     biases = [site.module._parameters.get("bias") for site in group.sites]
     if biases[0] is not None and group.block is not None and is_joined:

@@ -27,6 +27,8 @@ from thinmm._models.parameters import cell_of
 from thinmm._models.trial import Attempt, Tried, earned, judge
 from thinmm._models.variants import is_unobserved
 
+_CALL = nn.Module._wrapped_call_impl
+
 
 def _project(layer: Any, x: Tensor, residual: Tensor | None) -> Tensor:
     """`residual + layer(x)`."""
@@ -184,7 +186,11 @@ class Attention(Block):
 
 
 def _is_fused(module: Any, kind: type[Block], x: Tensor) -> bool:
-    is_unchanged = isinstance(module, kind) and type(module).forward is kind.forward
+    """Whether calling the module would only run the `forward` of that kind."""
+    cls: Any = type(module)
+    is_unchanged = (
+        isinstance(module, kind) and cls.forward is kind.forward and cls.__call__ is _CALL
+    )
     return is_unchanged and is_unobserved(module) and not x.requires_grad
 
 

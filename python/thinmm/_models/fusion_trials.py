@@ -69,7 +69,7 @@ def routes_attention(trial: Trial) -> bool:
     if names[1] != "hidden_states" or "position_embeddings" not in names:
         return False
     width = trial.setting("head_dim")
-    for rotated in (width, width // 2):  # Some families hold each angle once, and others twice.
+    for rotated in (width, width // 2, width // 4):  # Families rotate all of a head, or a part.
         angles = trial.random(1, 2, rotated)
         arguments = {"position_embeddings": (angles.cos(), angles.sin()), "attention_mask": None}
         try:

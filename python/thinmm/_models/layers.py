@@ -16,7 +16,6 @@ from torch.utils._device import DeviceContext
 from thinmm import _gemm
 from thinmm._errors import Error
 from thinmm._models import parameters, sharded
-from thinmm._models.reach import is_library_code
 from thinmm._models.shortcuts import is_capturing, look_up
 from thinmm._models.store import HALF_DTYPES, ORDINARY, share_a_store
 from thinmm._models.trial import Attempt, Blind, Trial, Tried, agrees, earned
@@ -48,8 +47,12 @@ class Layer(Tried):
         twin: Any = object.__new__(self._original)
         others = {name: each for name, each in self._parameters.items() if name not in windows}
         vars(twin).update(vars(self), _parameters=others)
+        shards = {name: parameters.cell_of(sharded.local(each)) for name, each in others.items()}
         twin._apply(fn, recurse)
         self._parameters.update(others)
+        for name, cell in shards.items():
+            if cell and cell.store.format != ORDINARY and parameters.is_multipliable(others[name]):
+                parameters.pack([others[name]], cell.store.format, cell.transposed)
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
@@ -76,7 +79,6 @@ class Layer(Tried):
 
 def _multiplies(trial: Trial, transposed: bool) -> bool:
     x, weight, bias = trial.random(2, 3, 8), trial.random(5, 8), trial.random(5)
-    cls = original_class(trial.module)
     for given in (bias,) if transposed else (bias, None):
         layer = trial.stand_in(
             {"weight": weight.T if transposed else weight, "bias": given, "nf": 5}
@@ -87,7 +89,7 @@ def _multiplies(trial: Trial, transposed: bool) -> bool:
             return False
         if not _LINEAR_OPERATIONS.issuperset(blind.operations):
             return False
-    return is_library_code(cls.__call__)
+    return trial.has_stock_call(original_class(trial.module))
 
 
 def is_linear(trial: Trial) -> bool:

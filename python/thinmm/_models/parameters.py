@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from thinmm._errors import error
+from thinmm._models import sharded
 from thinmm._models import store as stores
 from thinmm._models.identity import transplant
 from thinmm._models.memory import page_out, wait_for
@@ -30,10 +31,13 @@ def has_given_codes(tensor: Tensor) -> bool:
     return cell is not None and is_lossy(cell.store.format) and cell.store.rounded_from is None
 
 
-def pack(tensors: Sequence[Tensor], format: str, transposed: bool = False) -> bool:
-    """Puts the tensors in this format, and returns whether they are also in one store."""
+def pack(parameters: Sequence[Tensor], format: str, transposed: bool = False) -> bool:
+    """Puts the parameters in this format, and returns whether they are also in one store."""
+    tensors = list(map(sharded.local, parameters))
+    # A shard reaches thinmm only through dispatch, so even a plain one is a window.
+    is_alone = len(tensors) == 1 and tensors[0] is parameters[0]
     with changing:
-        if len(tensors) == 1 and format == "plain" and not has_given_codes(tensors[0]):
+        if is_alone and format == "plain" and not has_given_codes(tensors[0]):
             unpack(tensors[0])
             return True
         waiting = [tensor for tensor in tensors if _differs(tensor, format)]
@@ -51,6 +55,7 @@ def _differs(tensor: Tensor, format: str) -> bool:
 
 
 def _pack_anew(tensors: Sequence[Tensor], format: str, transposed: bool) -> None:
+    transposed = transposed and format != "plain"
     store, cells, pairs = store_for(tensors, format, transposed), [], []
     for tensor in tensors:
         cell = cell_of(tensor)

@@ -90,7 +90,7 @@ class Trial:
             part = Part(path, type(module), is_unobserved(module), [])
             self.verdict.parts.append(part)
             self._settings[path] = part.settings
-        if path and not (is_unobserved(module) and is_library_code(cls.__call__)):
+        if path and not (is_unobserved(module) and self.has_stock_call(cls)):
             raise Unbounded
         copy: Any = object.__new__(_stand_in_class(cls))
         look_up = functools.partial(self._look_up, module, path, given=given, copy=copy)
@@ -108,7 +108,8 @@ class Trial:
         if name == "forward" or (name not in vars(module) and hasattr(cls, name)):
             member = inspect.getattr_static(cls, name)
             if not isinstance(member, PLAIN_DATA):
-                self.watch(cls, name)
+                self._watch_code(cls, name, getattr(cls, name))
+                self._watch_reach(member)
                 return types.MethodType(member, copy)
         value = getattr(module, name, None)
         if not isinstance(value, (*PLAIN_DATA, types.FunctionType, types.BuiltinFunctionType)):
@@ -119,9 +120,10 @@ class Trial:
             self._watch_reach(value)
         return getattr(module, name)
 
-    def watch(self, cls: type, name: str) -> None:
-        self._watch_code(cls, name, getattr(cls, name))
-        self._watch_reach(inspect.getattr_static(cls, name))
+    def has_stock_call(self, cls: type) -> bool:
+        """Whether a fused path may pass over the call of such a module, hooks aside."""
+        self._watch_code(cls, "__call__", cls.__call__)
+        return is_library_code(cls.__call__)
 
     def _watch_reach(self, function: Any) -> None:
         for entry in reach(function, self._seen):

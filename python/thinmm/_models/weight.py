@@ -43,6 +43,10 @@ class _NoMemory(type(error("WEIGHT_MEMORY", reason="")), NotImplementedError):  
 class PackedTensor(Window):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
+    def __new__(cls, data: Any = None, requires_grad: bool = True, **attributes: Any) -> Any:
+        """Libraries make a parameter's successor by calling its class, as they would Parameter."""
+        return nn.Parameter(data, requires_grad)
+
     @property
     def _values(self) -> Tensor:  # type: ignore[override]
         """The store: a dense tensor, or with a `_layout` a packed weight's bytes."""
@@ -275,12 +279,13 @@ def yield_to_tracing(window: Window) -> None:
     """TorchScript keeps the tensors that it traces, and saves them straight from their memory."""
     is_tracing = getattr(sys.modules.get("torch.jit._trace"), "_trace_module_map", None) is not None
     if (is_tracing or torch._C._is_tracing()) and not window._cell.store.why_it_stays_packed():
-        state = torch._C._get_tracing_state()
-        torch._C._set_tracing_state(None)
+        if state := torch._C._get_tracing_state():  # The unpacking is no part of the trace.
+            torch._C._set_tracing_state(None)
         try:
             fall_back(window, "TorchScript")
         finally:
-            torch._C._set_tracing_state(state)
+            if state:
+                torch._C._set_tracing_state(state)
 
 
 def _give_memory(window: Window, memory: Tensor) -> None:
@@ -414,7 +419,7 @@ for _name in (
 def _before_set_data(target: Tensor, source: Tensor) -> Any:
     """`ordinary.data = window` copies the window's address, after asking nothing but this."""
     if isinstance(source, Window) and not isinstance(target, Window):
-        memory = _memory(source, "assigning to another tensor's .data")
+        memory = _memory(source, "assigning to .data")
         _give_memory(source, memory)
     return torch.ops.aten._has_compatible_shallow_copy_type.default.decompose(target, source)
 

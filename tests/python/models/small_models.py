@@ -17,7 +17,7 @@ VOCABULARY = 320
 
 def config_of(kind="llama", **changes):
     sizes = {"hidden_size": 256, "num_hidden_layers": 2, "num_attention_heads": 4}
-    if kind != "gpt2":
+    if kind not in ("gpt2", "falcon"):
         sizes |= {"intermediate_size": 384, "num_key_value_heads": 2, "head_dim": 64}
     tokens = {"vocab_size": VOCABULARY, "bos_token_id": 1, "eos_token_id": None}
     return AutoConfig.for_model(kind, **sizes | tokens | changes)
