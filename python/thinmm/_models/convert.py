@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from thinmm._models import fusion, layers, parameters, sharded
 from thinmm._models.memory import release_cache
-from thinmm._models.survey import Group, Survey, embedding_site, survey
+from thinmm._models.survey import Group, Survey, embedding_site, matching_modules, survey
 from thinmm._models.variants import Variant, become, revert
 from thinmm._models.weight import bytes_held, format_of, memory_identity
 from thinmm._models.window import Window
@@ -24,7 +24,8 @@ def accelerate(
     fresh: bool = False,
 ) -> Report:
     """With `fresh`, the report compares with the model in 16 bits, even if it came packed."""
-    found = survey(model, skip, fuse=fuse)
+    left_alone, notes = _adopt_codes(model, skip)
+    found = survey(model, skip, fuse=fuse, left_alone=left_alone)
     bytes_before = _unpacked_bytes(_weights(found)) if fresh else bytes_held(_weights(found))
     _change_classes(model, found)
     fused = [
@@ -47,6 +48,7 @@ def accelerate(
         bytes_before=bytes_before,
         bytes_after=bytes_held(_weights(found)),
         left=_bytes_left(model, found),
+        notes=tuple(notes),
     )
 
 
@@ -55,6 +57,15 @@ def restore(model: nn.Module) -> None:
         parameters.unpack(sharded.local(parameter))
     for module in model.modules():
         revert(module)
+
+
+def _adopt_codes(model: nn.Module, skip: Sequence[str]) -> tuple[dict[str, str], list[str]]:
+    """Of a model that transformers has loaded quantised. Others need not have it installed."""
+    if not any("hf_quantizer" in vars(module) for module in model.modules()):
+        return {}, []
+    from thinmm._models.checkpoints.adoption import adopt
+
+    return adopt(model, matching_modules(model, skip))
 
 
 def _change_classes(model: nn.Module, found: Survey) -> None:

@@ -1,4 +1,4 @@
-"""`thinmm info`: what this build can run on."""
+"""`thinmm info`: what this build can run on, or what it would make of a model."""
 
 import argparse
 import importlib.metadata
@@ -7,16 +7,23 @@ import platform
 import re
 
 import thinmm
-from thinmm.cli._terminal import console, printable
+from thinmm._choices import WEIGHTS
+from thinmm._load import require_transformers
+from thinmm.cli._terminal import console, print_table, printable
 
 _FRAMEWORK = re.compile("torch|numpy|mlx|jax|cupy(-.*)?")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--json", action="store_true", help="print JSON")
+    add = parser.add_argument
+    add("model", nargs="?", metavar="MODEL", help="a Hugging Face name, a folder or a config.json")
+    add("--weights", choices=WEIGHTS, default="lossless", help="for MODEL; default: lossless")
+    add("--json", action="store_true", help="print JSON")
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.model is not None:
+        return _describe_model(args)
     frameworks, devices = _framework_versions(), thinmm.devices()
     if args.json:
         report = {
@@ -37,6 +44,30 @@ def run(args: argparse.Namespace) -> int:
         output.print(f"kernels built: {', '.join(device.tactics)}")
     if len(devices) == 1:
         output.print("\nNo GPU: there is none, it has no driver, or thinmm was built without nvcc.")
+    return 0
+
+
+def _describe_model(args: argparse.Namespace) -> int:
+    require_transformers()
+    from thinmm._models.forecast import forecast
+
+    found = forecast(args.model, args.weights)
+    if args.json:
+        print(json.dumps(found, indent=2))
+        return 0
+    title = f"{found['architecture']}, stored as {found['stored_as']}; estimated from its config"
+    rows = [[format, f"{size / 1e6:,.1f}"] for format, size in found["bytes_by_format"].items()]
+    print_table(title, ["format once loaded", "MB"], rows, 1)
+    slow = found["why_no_fast_decode"]
+    for line in (
+        f"The weights take {found['bytes'] / 1e6:,.1f} MB, and {found['share_covered']:.1%} "
+        "of them run on thinmm.",
+        f"Loading takes up to {found['bytes_while_loading'] / 1e6:,.1f} MB.",
+        f"The fast decode path does not apply: {slow}."
+        if slow
+        else "The fast decode path applies.",
+    ):
+        console().print(printable(line), soft_wrap=True)
     return 0
 
 

@@ -1,0 +1,1 @@
+"""Reading checkpoints straight into packed weights, and writing them back."""
