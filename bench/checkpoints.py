@@ -14,9 +14,9 @@ import figures
 import real_weights
 import thinmm
 import torch
+from thinmm._bench import decode_text as generation
 from thinmm._bench.machine import choose_device
 from thinmm._bench.tables import Table
-from thinmm._models import generation
 from transformers.pytorch_utils import Conv1D
 
 LANGUAGE_MODELS = real_weights.MODELS[:2]

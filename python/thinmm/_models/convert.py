@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from torch import Tensor, nn
 
-from thinmm._models import fusion, layers, parameters, sharded
+from thinmm._models import fusion, generation, layers, parameters, sharded
 from thinmm._models.memory import release_cache
 from thinmm._models.survey import Group, Survey, embedding_site, matching_modules, survey
 from thinmm._models.variants import Variant, become, revert
@@ -49,6 +49,7 @@ def accelerate(
         bytes_after=bytes_held(_weights(found)),
         left=_bytes_left(model, found),
         notes=tuple(notes),
+        decoding=generation.install(model, fuse),
     )
 
 

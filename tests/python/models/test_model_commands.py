@@ -12,7 +12,7 @@ import pytest
 import torch
 from small_models import config_of, language_model
 from thinmm._bench import decode
-from thinmm._models import generation
+from thinmm._bench import decode_text as generation
 from thinmm.cli import main
 from thinmm.cli.generate import _Stream
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers

@@ -1,0 +1,187 @@
+// Attention of one new token, with its norms, rotation and cache write, in one launch.
+//
+// A short context costs latency, not bandwidth. So one block takes all of it for a key head, and
+// loads its first keys and values while the multiplication that makes q is still running. A long
+// context is split over enough blocks to fill the GPU, and the last of them to finish merges their
+// results, which costs two more trips to memory. The length is known only on the device: the grid
+// always has the most splits, and those that are not needed leave at once.
+#include <algorithm>
+
+#include "cuda/decoder/decoder.h"
+#include "cuda/decoder/new_token.cuh"
+#include "cuda/runtime/start.cuh"
+
+namespace tmm {
+namespace {
+
+constexpr int WARPS = TILE_HEADS, THREADS = 32 * WARPS;
+constexpr int PASS = WARPS * TILE_TOKENS; // Tokens that a block holds in registers.
+constexpr int PASSES_AHEAD = 2;           // Those that it has asked L2 for.
+constexpr int LONGEST_UNSPLIT = 4 * PASS; // More passes take longer than merging splits.
+constexpr int MERGED_AT_ONCE = 16, MOST_SPLITS = 2 * MERGED_AT_ONCE;
+constexpr int COUNTERS = 1024; // At the start of the workspace; zero between launches.
+
+// A team is up to TILE_HEADS query heads of one key head; a block is one split of a team's context.
+struct Teams {
+    int group; // Query heads for each key head.
+    int size, per_key_head, splits;
+
+    Teams(tmm_head_shape shape, const tmm_device_info &info) {
+        group = shape.heads / shape.kv_heads;
+        size = std::min(group, TILE_HEADS);
+        per_key_head = (group + size - 1) / size;
+        const int64_t count = int64_t{shape.batch} * shape.kv_heads * per_key_head;
+        splits = std::clamp<int64_t>(std::min(info.cores, COUNTERS) / count, 1, MOST_SPLITS);
+    }
+};
+
+// Shared memory holds the queries, and then partials [WARPS + 1, team size]: the last row is the
+// new token's.
+template <typename T, int D>
+constexpr int QUERY_VALUES = TileSoftmax<T, D>::QUERY_STRIDE *TILE_HEADS;
+
+// Whether this block is the last of `splits` to have stored its partials.
+TMM_DEVICE bool is_last_to_finish(unsigned *counter, int splits) {
+    __syncthreads();
+    bool is_last = false;
+    if (threadIdx.x == 0) {
+        __threadfence();
+        is_last = atomicInc(counter, splits - 1) == splits - 1; // The last one makes it zero again.
+        __threadfence();
+    }
+    return __syncthreads_or(is_last);
+}
+
+template <typename T, int D>
+__global__ void __launch_bounds__(THREADS, D <= 128 ? 2 : 1)
+    attend_kernel(const __grid_constant__ tmm_attend_problem p, const Teams teams) {
+    extern __shared__ uint4 shared_memory[];
+    T *queries = reinterpret_cast<T *>(shared_memory);
+    Partial<D> *partials = reinterpret_cast<Partial<D> *>(queries + QUERY_VALUES<T, D>);
+    let_next_kernel_start();
+    if (!(p.flags & TMM_STATIC_CACHE)) wait_for_previous_kernel();
+
+    const int warp = threadIdx.x / 32, row = blockIdx.y, split = blockIdx.z;
+    const int key_head = blockIdx.x / teams.per_key_head;
+    const int earlier_heads = blockIdx.x % teams.per_key_head * teams.size;
+    const int first_head = key_head * teams.group + earlier_heads;
+    const int heads = min(teams.size, teams.group - earlier_heads), head_dim = p.shape.head_dim;
+
+    tmm_ring cache = p.cache;
+    if (p.cache_on_device) cache = *p.cache_on_device;
+    const int capacity = static_cast<int>(cache.capacity);
+    const tmm_context context = tmm_context_of(&p, row, capacity);
+    const int tiles = (context.count + TILE_TOKENS - 1) / TILE_TOKENS;
+    const bool is_split = context.count > LONGEST_UNSPLIT;
+    const int splits = is_split ? min(teams.splits, (tiles + WARPS - 1) / WARPS) : 1;
+    // The first split always stays and waits, so the grid cannot end before its predecessor.
+    if (split >= splits) return;
+
+    const int64_t ring = (int64_t{row} * p.shape.kv_heads + key_head) * capacity * head_dim;
+    Past<T> past = {static_cast<T *>(cache.keys) + ring,
+                    static_cast<T *>(cache.values) + ring,
+                    context.first_slot,
+                    0,
+                    capacity,
+                    head_dim};
+    const int each = (tiles + splits - 1) / splits * TILE_TOKENS;
+    past.first_slot = past.slot(min(split * each, context.count));
+    past.count = max(0, min(each, context.count - split * each));
+
+    TileSoftmax<T, D> softmax;
+    softmax.load_keys(past, warp * TILE_TOKENS);
+    softmax.load_values(past, warp * TILE_TOKENS);
+    for (int i = 1; i <= PASSES_AHEAD; i++) past.prefetch_tile(warp * TILE_TOKENS + i * PASS);
+    const NewToken<T, D> token(p, first_head + min(warp, heads - 1), context.position);
+    wait_for_previous_kernel();
+
+    // Heads that the team lacks multiply whatever is in shared memory, and are never stored.
+    if (warp < heads) {
+        const bool writes = split == 0 && earlier_heads == 0 && warp == 0;
+        const int64_t slot = int64_t{context.new_slot} * head_dim;
+        token.prepare(queries + warp * softmax.QUERY_STRIDE, partials[WARPS * teams.size + warp],
+                      row, first_head + warp, key_head, writes ? past.keys + slot : nullptr,
+                      past.values + slot);
+    }
+    __syncthreads();
+
+    for (int first = warp * TILE_TOKENS; first < past.count; first += PASS) {
+        past.prefetch_tile(first + (PASSES_AHEAD + 1) * PASS);
+        float scores[4];
+        softmax.find_scores(scores, queries);
+        softmax.load_keys(past, first + PASS);
+        softmax.add_values(scores, past.count - first, p.scale, p.cap);
+        softmax.load_values(past, first + PASS);
+    }
+    store_partials(partials + warp * teams.size, heads, softmax);
+    __syncthreads();
+
+    const int team = row * gridDim.x + blockIdx.x;
+    unsigned *counters = static_cast<unsigned *>(p.workspace);
+    Partial<D> *stored = reinterpret_cast<Partial<D> *>(counters + COUNTERS) +
+                         int64_t{team} * teams.splits * teams.size;
+    T *out = row_of<T>(p.out, row) + first_head * head_dim;
+    const int dimension = threadIdx.x % (D / 4) * 4;
+    const int own_head = dimension < head_dim ? threadIdx.x / (D / 4) : heads;
+    for (int head = own_head; head < heads; head += THREADS / (D / 4)) {
+        Merged merged;
+        merged.add<WARPS + 1>(partials + head, WARPS + (split == 0), teams.size, dimension);
+        if (splits == 1) {
+            merged.finish(out + head * head_dim + dimension);
+        } else {
+            merged.store(stored[split * teams.size + head], dimension);
+        }
+    }
+    if (splits == 1 || !is_last_to_finish(counters + team, splits)) return;
+    for (int head = own_head; head < heads; head += THREADS / (D / 4)) {
+        Merged merged;
+        for (int first = 0; first < splits; first += MERGED_AT_ONCE) {
+            merged.add<MERGED_AT_ONCE>(stored + first * teams.size + head, splits - first,
+                                       teams.size, dimension);
+        }
+        merged.finish(out + head * head_dim + dimension);
+    }
+}
+
+template <typename T, int D>
+tmm_status launch_attend(const tmm_attend_problem &p, const tmm_device_info &info, void *stream,
+                         tmm_error *err) {
+    const Teams teams(p.shape, info);
+    tmm_cuda_launch launch = {};
+    launch.grid[0] = p.shape.kv_heads * teams.per_key_head;
+    launch.grid[1] = p.shape.batch;
+    launch.grid[2] = teams.splits;
+    launch.threads = THREADS;
+    launch.shared_bytes =
+        QUERY_VALUES<T, D> * sizeof(T) + (WARPS + 1) * teams.size * sizeof(Partial<D>);
+    launch.dependent = !(p.flags & TMM_NO_PDL);
+    launch.stream = stream;
+    return start_kernel<attend_kernel<T, D>>(launch, info, err, p, teams);
+}
+
+template <typename T>
+tmm_status launch_for_width(const tmm_attend_problem &p, const tmm_device_info &info, void *stream,
+                            tmm_error *err) {
+    if (p.shape.head_dim <= 64) return launch_attend<T, 64>(p, info, stream, err);
+    if (p.shape.head_dim <= 128) return launch_attend<T, 128>(p, info, stream, err);
+    return launch_attend<T, TMM_MAX_HEAD_DIM>(p, info, stream, err);
+}
+
+} // namespace
+} // namespace tmm
+
+int64_t tmm_cuda_attend_workspace(tmm_head_shape shape, const tmm_device_info *info) {
+    using namespace tmm;
+    const Teams teams(shape, *info);
+    if (teams.splits == 1) return 0;
+    const int64_t blocks =
+        int64_t{shape.batch} * shape.kv_heads * teams.per_key_head * teams.splits;
+    return COUNTERS * sizeof(unsigned) + blocks * teams.size * sizeof(Partial<TMM_MAX_HEAD_DIM>);
+}
+
+tmm_status tmm_cuda_launch_attend(const tmm_attend_problem *problem, const tmm_device_info *info,
+                                  void *stream, tmm_error *err) {
+    return problem->q.dtype == TMM_BF16
+               ? tmm::launch_for_width<__nv_bfloat16>(*problem, *info, stream, err)
+               : tmm::launch_for_width<__half>(*problem, *info, stream, err);
+}

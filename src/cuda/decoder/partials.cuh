@@ -1,0 +1,81 @@
+// One head's softmax over some of its tokens, and merging those. Warps leave theirs in shared
+// memory and blocks in the workspace. They are merged in a fixed order, so the bits repeat.
+#pragma once
+
+#include "cuda/decoder/tiles.cuh"
+
+namespace tmm {
+
+// The sums and their total are relative to the highest score.
+template <int D>
+struct alignas(16) Partial {
+    float sums[D];
+    float highest, total;
+};
+
+template <typename T, int D>
+TMM_DEVICE void store_partials(Partial<D> *partials, int heads, const TileSoftmax<T, D> &softmax) {
+#pragma unroll
+    for (int h = 0; h < 2; h++) {
+        const float total = sum_over_lanes<4>(softmax.total[h]);
+        if (2 * softmax.t + h >= heads) continue;
+        Partial<D> &partial = partials[2 * softmax.t + h];
+        if (softmax.g == 0) partial.highest = softmax.highest[h], partial.total = total;
+#pragma unroll
+        for (int c = 0; c < D / 64; c++) {
+            const auto &s = softmax.sums[c];
+            float4 *target = reinterpret_cast<float4 *>(partial.sums + 64 * c + 8 * softmax.g);
+            target[0] = {s[0][h], s[0][h + 2], s[1][h], s[1][h + 2]};
+            target[1] = {s[2][h], s[2][h + 2], s[3][h], s[3][h + 2]};
+        }
+    }
+}
+
+// Four dimensions of one head.
+struct Merged {
+    float4 sums = {};
+    float highest = -FLT_MAX, total = 0;
+
+    // Adds up to MOST partials, `stride` apart, loading all before it uses any.
+    template <int MOST, int D>
+    TMM_DEVICE void add(const Partial<D> *partials, int count, int stride, int dimension) {
+        float4 parts[MOST];
+        float2 scores[MOST];
+        float top = highest;
+#pragma unroll
+        for (int i = 0; i < MOST; i++) {
+            const Partial<D> &partial = partials[min(i, count - 1) * stride];
+            parts[i] = *reinterpret_cast<const float4 *>(partial.sums + dimension);
+            scores[i] = *reinterpret_cast<const float2 *>(&partial.highest);
+        }
+#pragma unroll
+        for (int i = 0; i < MOST; i++) top = fmaxf(top, scores[i].x);
+        const float fading = exp2f(highest - top);
+        highest = top;
+        total *= fading;
+        sums = {sums.x * fading, sums.y * fading, sums.z * fading, sums.w * fading};
+#pragma unroll
+        for (int i = 0; i < MOST; i++) {
+            const float share = exp2f(scores[i].x - top);
+            if (i >= count) continue;
+            total += share * scores[i].y;
+            sums.x += share * parts[i].x, sums.y += share * parts[i].y;
+            sums.z += share * parts[i].z, sums.w += share * parts[i].w;
+        }
+    }
+
+    template <int D>
+    TMM_DEVICE void store(Partial<D> &partial, int dimension) const {
+        *reinterpret_cast<float4 *>(partial.sums + dimension) = sums;
+        if (dimension == 0) partial.highest = highest, partial.total = total;
+    }
+
+    template <typename T>
+    TMM_DEVICE void finish(T *out) const {
+        const float factor = 1 / total;
+        out[0] = T(sums.x * factor), out[1] = T(sums.y * factor);
+        out[2] = T(sums.z * factor), out[3] = T(sums.w * factor);
+    }
+};
+
+} // namespace tmm

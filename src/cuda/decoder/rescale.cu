@@ -1,0 +1,113 @@
+// Norms, scales and embedding rows. The data is small and the time goes into waiting for it, so a
+// thread starts all its loads before it uses any. A normed row belongs to one block, which lets the
+// result replace it.
+#include <algorithm>
+
+#include "cuda/decoder/decoder.h"
+#include "cuda/decoder/values.cuh"
+#include "cuda/runtime/start.cuh"
+
+namespace tmm {
+namespace {
+
+constexpr int THREADS = 512, EACH = 8, TILE = THREADS * EACH;
+
+template <typename T>
+TMM_DEVICE void load_tile(T (&values)[EACH], const T *row, bool wanted, int first, int width) {
+#pragma unroll
+    for (int i = 0; i < EACH; i++) {
+        const int column = first + i * THREADS;
+        values[i] = load_or_zero(wanted && column < width, row + column);
+    }
+}
+
+template <typename T>
+TMM_DEVICE float add_squares(float sum, const T (&values)[EACH]) {
+#pragma unroll
+    for (int i = 0; i < EACH; i++) sum += float(values[i]) * float(values[i]);
+    return sum;
+}
+
+// `own` is this thread's part of the row's first tile.
+template <typename T>
+TMM_DEVICE float mean_square_of(const T *row, const T (&own)[EACH], int width) {
+    extern __shared__ float warp_sums[];
+    float sum = add_squares(0, own);
+    for (int first = TILE + threadIdx.x; first < width; first += TILE) {
+        T values[EACH];
+        load_tile(values, row, true, first, width);
+        sum = add_squares(sum, values);
+    }
+    sum = sum_over_lanes(sum);
+    const int lane = threadIdx.x % 32;
+    if (lane == 0) warp_sums[threadIdx.x / 32] = sum;
+    __syncthreads();
+    return sum_over_lanes(lane < THREADS / 32 ? warp_sums[lane] : 0) / width;
+}
+
+template <typename T>
+__global__ void __launch_bounds__(THREADS) rescale_kernel(const tmm_rescale_problem p) {
+    let_next_kernel_start();
+    const int width = static_cast<int>(p.width);
+    const tmm_operand &weight = p.norm.weight;
+    const int per_line = weight.dtype == TMM_F32 ? 32 : 64;
+    if (weight.dtype && threadIdx.x * per_line < width) {
+        prefetch_line(static_cast<const char *>(weight.data) + 128 * threadIdx.x);
+    }
+    wait_for_previous_kernel();
+
+    const int64_t row = blockIdx.x, picked = p.picks ? p.picks[row] : row;
+    const bool exists = picked >= 0 && picked < p.x_rows;
+    const T *x = row_of<T>(p.x, picked);
+    float factor = exists ? p.scale : nanf("");
+    for (int tile = blockIdx.y * TILE; tile < width; tile += gridDim.y * TILE) {
+        const int first = tile + threadIdx.x;
+        T values[EACH], factors[EACH], residuals[EACH];
+        float weights[EACH];
+        load_tile(values, x, exists, first, width);
+        load_tile(factors, row_of<T>(p.factors, row), p.factors.dtype, first, width);
+        load_tile(residuals, row_of<T>(p.residual, row), p.residual.dtype, first, width);
+#pragma unroll
+        for (int i = 0; i < EACH; i++) {
+            const int column = first + i * THREADS;
+            weights[i] = load_parameter<T>(column < width, weight, column) + p.norm.offset;
+        }
+        if (weight.dtype && tile == 0) {
+            factor *= rsqrtf(mean_square_of(x, values, width) + p.norm.eps);
+        }
+#pragma unroll
+        for (int i = 0; i < EACH; i++) {
+            float value = float(values[i]) * factor;
+            value = capped(weight.dtype ? value * weights[i] : value, p.cap);
+            if (p.factors.dtype) value *= float(factors[i]);
+            if (p.residual.dtype) value += float(residuals[i]);
+            const int column = first + i * THREADS;
+            store_if(column < width, row_of<T>(p.out, row) + column, T(value));
+        }
+    }
+}
+
+} // namespace
+} // namespace tmm
+
+tmm_status tmm_cuda_launch_rescale(const tmm_rescale_problem *problem, const tmm_device_info *info,
+                                   void *stream, tmm_error *err) {
+    using namespace tmm;
+    const int64_t tiles = std::min<int64_t>((problem->width + TILE - 1) / TILE, info->cores);
+    tmm_cuda_launch launch = {};
+    launch.grid[0] = static_cast<uint32_t>(problem->rows);
+    launch.grid[1] = problem->norm.weight.dtype ? 1 : static_cast<uint32_t>(tiles);
+    launch.grid[2] = 1;
+    launch.threads = THREADS;
+    launch.shared_bytes = THREADS / 32 * sizeof(float);
+    launch.dependent = !(problem->flags & TMM_NO_PDL);
+    launch.stream = stream;
+    switch (problem->x.dtype) {
+        case TMM_BF16:
+            return start_kernel<rescale_kernel<__nv_bfloat16>>(launch, *info, err, *problem);
+        case TMM_F16:
+            return start_kernel<rescale_kernel<__half>>(launch, *info, err, *problem);
+        default:
+            return start_kernel<rescale_kernel<float>>(launch, *info, err, *problem);
+    }
+}

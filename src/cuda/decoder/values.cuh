@@ -1,0 +1,35 @@
+// Loads and sums that the decoder's kernels share.
+#pragma once
+
+#include "backend/decoder.h"
+#include "cuda/ptx/portable.cuh"
+
+namespace tmm {
+
+template <typename T>
+TMM_DEVICE T *row_of(const tmm_operand &operand, int64_t row) {
+    return static_cast<T *>(operand.data) + row * operand.row_stride;
+}
+
+// An element of a vector that is of type T or fp32; zero if that is absent, or not `wanted`. There
+// is no branch, so that several such loads can be in flight.
+template <typename T>
+TMM_DEVICE float load_parameter(bool wanted, const tmm_operand &vector, int index) {
+    const bool is_wide = vector.dtype == TMM_F32;
+    const float wide = load_or_zero(wanted && is_wide, row_of<float>(vector, 0) + index);
+    if constexpr (std::is_same_v<T, float>) return wide;
+    const T narrow = load_or_zero(wanted && vector.dtype && !is_wide, row_of<T>(vector, 0) + index);
+    return is_wide ? wide : static_cast<float>(narrow);
+}
+
+// Over the lanes whose numbers differ only in the bits from LOWEST_BIT up.
+template <int LOWEST_BIT = 1>
+TMM_DEVICE float sum_over_lanes(float value) {
+#pragma unroll
+    for (int bit = LOWEST_BIT; bit < 32; bit *= 2) value += __shfl_xor_sync(~0U, value, bit);
+    return value;
+}
+
+TMM_DEVICE float capped(float value, float cap) { return cap ? cap * tanhf(value / cap) : value; }
+
+} // namespace tmm

@@ -1,0 +1,98 @@
+"""Small models of every family, and what the tests of `generate` ask of them."""
+
+import contextlib
+from unittest import mock
+
+import torch
+from small_models import VOCABULARY, language_model
+from thinmm import decoder
+
+SIZES = {"hidden_size": 128, "intermediate_size": 160, "head_dim": 32, "pad_token_id": 0}
+SIZES |= {"initializer_range": 0.06}  # Large enough for attention to prefer some tokens.
+WINDOW = {"sliding_window": 24}
+MIXED = WINDOW | {"layer_types": ["sliding_attention", "full_attention"]}
+FEW_EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 64}
+LLAMA3 = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0, "low_freq_factor": 1.0}
+LLAMA3 |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 64}
+
+FAMILIES = {
+    "llama": {"rope_parameters": LLAMA3, "attention_bias": True, "mlp_bias": True},
+    "mistral": WINDOW,
+    "mixtral": {"num_local_experts": 4},
+    "qwen2": MIXED | {"use_sliding_window": True, "tie_word_embeddings": True},
+    "qwen3": {"head_dim": 48},
+    "qwen3_moe": FEW_EXPERTS | {"num_experts": 8, "norm_topk_prob": True, "mlp_only_layers": [0]},
+    "gpt_oss": MIXED | {"num_local_experts": 8},
+    "gemma2": MIXED | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
+    "gemma3_text": MIXED | {"query_pre_attn_scalar": 48},
+    "phi3": WINDOW | {"partial_rotary_factor": 0.75},
+    "granite": {"attention_multiplier": 0.3, "embedding_multiplier": 3.0}
+    | {"residual_multiplier": 0.4, "logits_scaling": 2.0},
+    "olmo2": {},
+    "glm4": {},
+    "glm4_moe": FEW_EXPERTS
+    | {"n_routed_experts": 8, "n_group": 2, "routed_scaling_factor": 2.5, "use_qk_norm": True},
+    "smollm3": {"no_rope_layers": [1, 0]},
+}
+
+
+@torch.no_grad()
+def model_of(kind="llama", device="cpu", dtype=torch.bfloat16, **changes):
+    model = language_model(kind, "cpu", dtype, **SIZES | FAMILIES.get(kind, {}) | changes)
+    for name, tensor in model.state_dict().items():
+        if name.endswith(("sinks", "e_score_correction_bias")):
+            tensor.normal_(std=1 if name.endswith("sinks") else 0.1)
+        tensor.copy_(tensor.to(dtype))  # As in a checkpoint, where a wider router came from one.
+    return model.to(device)
+
+
+def text(device, batch, length):
+    generator = torch.Generator().manual_seed(length)
+    return torch.randint(1, VOCABULARY, (batch, length), generator=generator).to(device)
+
+
+def left_padded(tokens, *paddings):
+    places = torch.arange(tokens.shape[1], device=tokens.device)
+    return (places >= torch.tensor(paddings, device=tokens.device)[:, None]).long()
+
+
+@contextlib.contextmanager
+def steps():
+    with mock.patch.object(decoder.Step, "run", autospec=True, side_effect=decoder.Step.run) as run:
+        yield run
+
+
+def dictated(model, tokens, prompt_length, mask=None, **options):
+    """Makes `generate` continue with these very tokens, and returns all that it gives."""
+
+    def dictate(so_far, scores):
+        wanted = tokens[:, so_far.shape[1], None]
+        return torch.full_like(scores, -torch.inf).scatter(1, wanted, 0)
+
+    mask = torch.ones_like(tokens) if mask is None else mask
+    return model.generate(
+        tokens[:, :prompt_length],
+        attention_mask=mask[:, :prompt_length],
+        max_new_tokens=tokens.shape[1] - prompt_length,
+        logits_processor=[dictate],
+        do_sample=False,
+        eos_token_id=None,
+        output_logits=True,
+        return_dict_in_generate=True,
+        **options,
+    )
+
+
+def logits_of(result):
+    return torch.stack(result.logits, 1)
+
+
+@torch.no_grad()
+def all_at_once(model, tokens, prompt_length, mask):
+    positions = (mask.cumsum(1) - 1).clamp(min=0)
+    logits = model(tokens, attention_mask=mask, position_ids=positions).logits
+    return logits[:, prompt_length - 1 : -1].float()
+
+
+def errors_by_step(logits, exact):
+    return (logits - exact).norm(dim=-1) / exact.norm(dim=-1)
