@@ -2,7 +2,8 @@
 
 peak         M = 16 to 128, as a share of the multiply-add instruction's peak; needs `cc`
 others       NumPy's fp32 BLAS and MLX's CPU back end
-layouts      fp16, [K, N] and packed weights, beside plain bf16 ones
+formats      packed weights beside plain bf16 ones
+layouts      fp16 and [K, N] weights beside plain bf16 ones
 scaling      time against the weight's size
 alternating  calls that take turns with PyTorch's threaded operations
 """
@@ -30,6 +31,8 @@ from thinmm._bench.workload import Batch, Contender, Workload
 
 SHAPES = [(3072, 576), (1024, 3072), (4096, 4096), (4096, 14336), (50257, 768)]
 SQUARE = (4096, 4096)
+FORMAT_SHAPES = [(3072, 768), (4096, 4096)]
+FORMAT_MODES = ["lossless", "fp8", "int8", "int4", "int4-zeros", "mxfp4", "nvfp4"]
 SCALED = [((2048, 4096), (20480, 4096)), ((4096, 2048), (4096, 20480))]
 ROUNDS = 15
 PEAK_ROUNDS = 1_000_000
@@ -125,6 +128,18 @@ def others(machine: Machine) -> Table:
     return Table(title, ["M", "thinmm, us", "NumPy, fp32", "MLX, bf16"], rows, 1)
 
 
+def formats(machine: Machine) -> Table:
+    rows = []
+    for n, k in FORMAT_SHAPES:
+        most = Batch(workload_of(machine, n, k), 16)
+        for m in (1, 4, 16):
+            contenders = [most.first_rows(m).thinmm(mode) for mode in ("default", *FORMAT_MODES)]
+            base, *times = microseconds(machine, contenders)
+            rows.append([f"{n}, {k}", str(m), f"{base:.0f}", *(f"{base / us:.2f}" for us in times)])
+    header = ["N, K", "M", "plain, us", *FORMAT_MODES]
+    return Table("Speed relative to a plain bf16 weight", header, rows, 2)
+
+
 def layouts(machine: Machine) -> Table:
     workload = workload_of(machine, *SQUARE)
     in_fp16 = workload_of(replace(machine, dtype="float16"), *SQUARE)
@@ -134,11 +149,10 @@ def layouts(machine: Machine) -> Table:
         batch = Batch(workload, m)
         plain = batch.thinmm("default")
         contenders = [plain, Batch(in_fp16, m).thinmm("default"), replace(plain, copies=by_columns)]
-        contenders += [batch.thinmm("lossless"), batch.thinmm("fp8")]
         base, *times = microseconds(machine, contenders)
         rows.append([str(m), f"{base:.0f}", *(f"{base / us:.2f}" for us in times)])
     title = f"Speed relative to a plain bf16 weight, N = {SQUARE[0]}, K = {SQUARE[1]}"
-    return Table(title, ["M", "plain, us", "fp16", "stored as K, N", "lossless", "fp8"], rows, 1)
+    return Table(title, ["M", "plain, us", "fp16", "stored as K, N"], rows, 1)
 
 
 def scaling(machine: Machine) -> Table:
@@ -181,7 +195,9 @@ def alternating(machine: Machine) -> Table:
 
 
 def main() -> None:
-    tables = {table.__name__: table for table in (peak, others, layouts, scaling, alternating)}
+    tables = {
+        table.__name__: table for table in (peak, others, formats, layouts, scaling, alternating)
+    }
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )

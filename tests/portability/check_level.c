@@ -1,5 +1,5 @@
 /* check_level NAME: the library picks this instruction set, and packs and multiplies with it. */
-#include "../c/cpu_fixture.h"
+#include "../c/cpu_grouped_weight.h"
 
 int main(int argument_count, char **arguments) {
     const tmm_device_info info = cpu_info();
@@ -23,6 +23,14 @@ int main(int argument_count, char **arguments) {
         CHECK(same_bits(&out, &expected));
         free(packed.data);
     }
+
+    grouped_weight grouped = new_grouped_weight(any_form(TMM_FORMAT_INT4, 50, 200));
+    pack_grouped_weight(&grouped);
+    const tmm_problem slowly = with_packed(reference, &grouped.packed);
+    const tmm_problem quickly = with_packed(problem_of(&out, &x, &weight), &grouped.packed);
+    CHECK(run_tactic(0, &slowly, 1));
+    EACH_TACTIC CHECK(!run_tactic(tactic, &quickly, 1) || same_bits(&out, &expected));
+    release_grouped_weight(&grouped);
     release(&x), release(&weight), release(&expected), release(&out);
     return 0;
 }

@@ -10,7 +10,14 @@ from thinmm._bench.cpu_timer import CpuTimer
 
 @pytest.mark.parametrize(
     ("table", "rows"),
-    [("peak", 1), ("others", 4), ("layouts", 4), ("scaling", 1), ("alternating", 1)],
+    [
+        ("peak", 1),
+        ("others", 4),
+        ("formats", 3),
+        ("layouts", 4),
+        ("scaling", 1),
+        ("alternating", 1),
+    ],
 )
 def test_each_table_is_measured_and_saved(table, rows, monkeypatch, tmp_path):
     if table == "others":
@@ -18,6 +25,7 @@ def test_each_table_is_measured_and_saved(table, rows, monkeypatch, tmp_path):
     monkeypatch.setattr(CpuTimer, "copy_count", lambda *_: 2)
     monkeypatch.setattr("thinmm._bench.cpu_timer._TURN_SECONDS", 1e-9)
     small = {"SHAPES": [(96, 128)], "SQUARE": (96, 128), "SCALED": [((8, 64), (80, 64))]}
+    small["FORMAT_SHAPES"] = small["SHAPES"]
     for name, value in (small | {"ROUNDS": 1, "PEAK_ROUNDS": 100, "PAUSE_SECONDS": 0}).items():
         monkeypatch.setattr(cpu_figures, name, value)
     monkeypatch.setattr(

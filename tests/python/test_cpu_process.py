@@ -91,6 +91,20 @@ def test_pytorchs_threads_are_shared_and_a_child_does_not_wait_for_them():
     """)
 
 
+def test_a_thread_with_a_small_stack_can_multiply():
+    run_alone("""
+        import threading
+        from concurrent.futures import ThreadPoolExecutor
+        import thinmm
+
+        threading.stack_size(max(64 * 1024, os.sysconf("SC_THREAD_STACK_MIN")))
+        x, weight = (np.ones((rows, 1024), ml_dtypes.bfloat16) for rows in (1, 512))
+        with ThreadPoolExecutor(1) as thread:
+            for stored in (weight, thinmm.pack(weight), thinmm.pack(weight, "int4", quantize=True)):
+                assert (thread.submit(thinmm.linear, x, stored).result() == 1024).all()
+    """)
+
+
 def test_other_python_threads_run_during_a_call():
     x, weight = np.ones((64, 1024), np.float16), np.ones((2048, 1024), np.float16)
     out = thinmm.linear(x, weight)
