@@ -93,7 +93,7 @@ static bool exchange_tensor(tmm_tensor *tensor, const tmm_py_adapter *adapter, P
 static bool lost_its_storage(const tmm_tensor *tensor, const tmm_py_adapter *adapter,
                              PyObject *object) {
     const uint64_t address = (uintptr_t)tensor->data;
-    if (address >> 40) return false;
+    if (address >> 40 || !tmm_element_count(tensor)) return false;
     PyObject *offset = PyObject_CallFunctionObjArgs(adapter->storage_offset, object, NULL);
     const uint64_t elements = offset ? PyLong_AsUnsignedLongLong(offset) : 0;
     Py_XDECREF(offset);
