@@ -1,4 +1,6 @@
 /* New arrays. JAX and MLX offer no empty array to write into, so theirs start as host memory. */
+#include <string.h>
+
 #include "array.h"
 #include "lend.h"
 #include "ndarray.h"
@@ -30,16 +32,52 @@ static int is_on_current_gpu(const tmm_py_adapter *torch, tmm_device device) {
     return index == device.index;
 }
 
-static PyObject *new_strided(PyObject *empty, const tmm_tensor *prototype, PyObject *dtype) {
+typedef struct dense_form {
+    PyObject *shape, *strides; /* NULL in a place that is unused. */
+    int32_t ndim;
+    int64_t extents[TMM_MAX_DIMS];
+} dense_form;
+
+/* A model asks for the same few shapes again and again, and making their tuples is a twentieth of
+ * a call. So the last ones are kept, under the GIL. Returns NULL after an exception. */
+static const dense_form *dense_form_of(const tmm_tensor *prototype) {
+    enum { KEPT = 8 };
+    static dense_form recent[KEPT];
+    static uint32_t oldest;
+    const size_t size = (size_t)prototype->ndim * sizeof *prototype->shape;
+    const int32_t last = prototype->ndim - 1;
+    for (const dense_form *form = recent; form < recent + KEPT; form++) {
+        if (form->ndim == prototype->ndim && form->extents[last] == prototype->shape[last] &&
+            memcmp(form->extents, prototype->shape, size) == 0) {
+            return form;
+        }
+    }
     tmm_tensor dense = {.ndim = prototype->ndim};
-    for (int32_t i = 0; i < dense.ndim; i++) dense.shape[i] = prototype->shape[i];
+    memcpy(dense.shape, prototype->shape, size);
     tmm_set_contiguous_strides(&dense);
-    PyObject *shape = shape_tuple(&dense, NULL);
-    PyObject *strides = shape ? tuple_of(NULL, dense.strides, dense.ndim) : NULL;
-    PyObject *tensor =
-        strides ? PyObject_CallFunctionObjArgs(empty, shape, strides, dtype, NULL) : NULL;
-    Py_XDECREF(shape);
-    Py_XDECREF(strides);
+    dense_form made = {.shape = shape_tuple(&dense, NULL), .ndim = dense.ndim};
+    made.strides = made.shape ? tuple_of(NULL, dense.strides, dense.ndim) : NULL;
+    if (!made.strides) {
+        Py_XDECREF(made.shape);
+        return NULL;
+    }
+    memcpy(made.extents, dense.shape, size);
+    dense_form *place = &recent[oldest++ % KEPT];
+    Py_XDECREF(place->shape);
+    Py_XDECREF(place->strides);
+    *place = made;
+    return place;
+}
+
+/* The prototype has at least one dimension. */
+static PyObject *new_strided(PyObject *empty, const tmm_tensor *prototype, PyObject *dtype) {
+    const dense_form *form = dense_form_of(prototype);
+    if (!form) return NULL;
+    /* Held, in case the call lets another thread replace the form. */
+    PyObject *shape = Py_NewRef(form->shape), *strides = Py_NewRef(form->strides);
+    PyObject *tensor = PyObject_CallFunctionObjArgs(empty, shape, strides, dtype, NULL);
+    Py_DECREF(shape);
+    Py_DECREF(strides);
     return tensor;
 }
 

@@ -31,7 +31,7 @@ typedef struct tmm_py_array {
  * framework are taken only if `any_dlpack`. A failure leaves nothing to release. */
 int tmm_py_borrow(tmm_py_array *array, PyObject *object, const char *name, bool any_dlpack);
 
-/* The same, but quicker, for an array that was just allocated and so is no lazy view. */
+/* The same, but quicker, for an array that thinmm allocated and so is no lazy view. */
 int tmm_py_borrow_new(tmm_py_array *array, PyObject *object, const char *name);
 
 /* Has the object's framework, which is not MLX, make a row-major copy, and borrows that. */
@@ -78,6 +78,9 @@ static inline void tmm_py_begin(tmm_py_operands *operands) {
 /* Borrows an array and makes the call's stream wait for it. What must not be written in place
  * (JAX, MLX, a copy) is flagged TMM_TENSOR_READ_ONLY. */
 tmm_py_array *tmm_py_add_operand(tmm_py_operands *operands, PyObject *object, const char *name);
+
+/* The same for memory that thinmm allocated earlier, as tmm_py_borrow_new takes. */
+tmm_py_array *tmm_py_add_storage(tmm_py_operands *operands, PyObject *object, const char *name);
 
 tmm_py_array *tmm_py_add_result(tmm_py_operands *operands, tmm_dtype dtype, int32_t ndim,
                                 const int64_t *shape);

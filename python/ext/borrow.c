@@ -200,8 +200,9 @@ int tmm_py_borrow(tmm_py_array *array, PyObject *object, const char *name, bool 
 int tmm_py_borrow_new(tmm_py_array *array, PyObject *object, const char *name) {
     const int framework = tmm_py_framework_of(object, name);
     if (framework < 0) return -1;
-    if (framework != TMM_PY_TORCH ||
-        !exchange_tensor(&array->tensor, tmm_py_adapter_of(TMM_PY_TORCH), object, name)) {
+    const tmm_py_adapter *torch = framework == TMM_PY_TORCH ? tmm_py_adapter_of(framework) : NULL;
+    if (!torch || !exchange_tensor(&array->tensor, torch, object, name) ||
+        lost_its_storage(&array->tensor, torch, object)) {
         PyErr_Clear();
         return tmm_py_borrow(array, object, name, false);
     }

@@ -58,6 +58,7 @@ static const tmm_py_array *run(tmm_py_call *self) {
                                         : tmm_py_add_result(&self->operands, self->result_dtype,
                                                             call->result_ndim, call->result_shape);
     if (!out) return NULL;
+    call->out_is_new = !self->out;
     if (tmm_prepares_x(call) && !call->options.plan_only && add_workspace(self, &out->tensor) < 0) {
         return NULL;
     }

@@ -92,7 +92,7 @@ static tmm_status check_call(tmm_py_call *self, tmm_dtype out_dtype, tmm_error *
         return TMM_FAIL(err, OUT_DTYPE_CONFLICT, tmm_dtype_name(self->out->tensor.dtype),
                         tmm_dtype_name(out_dtype));
     }
-    return tmm_check_wide_dtype(&self->call, self->result_dtype, "out_dtype", err);
+    return tmm_check_wide(tmm_leader_of(&self->call), self->result_dtype, "out_dtype", err);
 }
 
 int tmm_py_read_call(tmm_py_call *self, PyObject *const *arguments, bool is_matmul) {

@@ -16,10 +16,13 @@ static int refuse_mlx_gradient(PyObject *object, const char *name) {
     return checked ? 0 : -1;
 }
 
-tmm_py_array *tmm_py_add_operand(tmm_py_operands *operands, PyObject *object, const char *name) {
+static tmm_py_array *add(tmm_py_operands *operands, PyObject *object, const char *name,
+                         bool is_ours) {
     assert(operands->count < TMM_PY_MAX_OPERANDS);
     tmm_py_array *array = &operands->arrays[operands->count];
-    if (tmm_py_borrow(array, object, name, false) < 0) return NULL;
+    const int borrowed = is_ours ? tmm_py_borrow_new(array, object, name)
+                                 : tmm_py_borrow(array, object, name, false);
+    if (borrowed < 0) return NULL;
     if (array->framework == TMM_PY_MLX && refuse_mlx_gradient(object, name) < 0) {
         tmm_py_release(array);
         return NULL;
@@ -33,6 +36,14 @@ tmm_py_array *tmm_py_add_operand(tmm_py_operands *operands, PyObject *object, co
     }
     return is_guest(operands, array) && tmm_py_wait_for_array(operands->stream, array) < 0 ? NULL
                                                                                            : array;
+}
+
+tmm_py_array *tmm_py_add_operand(tmm_py_operands *operands, PyObject *object, const char *name) {
+    return add(operands, object, name, false);
+}
+
+tmm_py_array *tmm_py_add_storage(tmm_py_operands *operands, PyObject *object, const char *name) {
+    return add(operands, object, name, true);
 }
 
 tmm_py_array *tmm_py_add_result(tmm_py_operands *operands, tmm_dtype dtype, int32_t ndim,

@@ -54,7 +54,7 @@ tmm_py_array *tmm_py_add_packed(tmm_py_operands *operands, tmm_weight *packed, P
     }
     if (tmm_py_read_layout(packed, weight) < 0) return NULL;
     PyObject *object = PyObject_GetAttr(weight, storage_name);
-    tmm_py_array *storage = object ? tmm_py_add_operand(operands, object, name) : NULL;
+    tmm_py_array *storage = object ? tmm_py_add_storage(operands, object, name) : NULL;
     Py_XDECREF(object);
     if (!storage) return NULL;
     const tmm_tensor *bytes = &storage->tensor;

@@ -3,7 +3,7 @@
 #ifndef TMM_GEMM_CALL_H
 #define TMM_GEMM_CALL_H
 
-#include "backend/backend.h"
+#include "gemm/operands.h"
 
 typedef struct tmm_call {
     const tmm_tensor *x;
@@ -12,6 +12,7 @@ typedef struct tmm_call {
     bool is_matmul; /* The weight is [..., k, n] instead of [n, k]. */
     /* Work in flight may write even a packed weight, so it is static only if the flags say so. */
     bool weight_in_flight;
+    bool out_is_new; /* It was just made in the result's shape, so it needs no check. */
     tmm_gemm_options options;
 
     /* Found by tmm_check_inputs. */
@@ -27,12 +28,12 @@ static inline const char *tmm_weight_name(const tmm_call *call) {
     return call->is_matmul ? "b" : "weight";
 }
 
+static inline tmm_leader tmm_leader_of(const tmm_call *call) {
+    return (tmm_leader){call->x, tmm_x_name(call)};
+}
+
 /* Checks everything that does not involve `out`, and fills in the activation's constants. */
 TMM_NODISCARD tmm_status tmm_check_inputs(tmm_call *call, tmm_error *err);
-
-/* Refuses a dtype in which `name` (out, the bias or the residual) cannot come. */
-TMM_NODISCARD tmm_status tmm_check_wide_dtype(const tmm_call *call, tmm_dtype dtype,
-                                              const char *name, tmm_error *err);
 
 TMM_NODISCARD tmm_status tmm_check_out(const tmm_call *call, const tmm_tensor *out, tmm_error *err);
 

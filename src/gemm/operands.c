@@ -41,7 +41,8 @@ tmm_status tmm_check_weight_dtype(tmm_leader leader, const tmm_tensor *plain,
     const tmm_dtype x_dtype = leader.tensor->dtype;
     const tmm_dtype dtype = packed ? packed->dtype : plain->dtype;
     if (packed ? tmm_packed_takes(packed, x_dtype) : dtype == x_dtype) return TMM_OK;
-    if (dtype == TMM_F8_E4M3FN) return TMM_FAIL(err, FP8_WEIGHT_NOT_PACKED, name);
+    const tmm_format_traits *format = tmm_format_with_codes(dtype);
+    if (format && format->refuse_bare_codes) return format->refuse_bare_codes(name, err);
     return TMM_FAIL(err, DTYPE_MISMATCH, name, tmm_dtype_name(dtype), leader.name,
                     tmm_dtype_name(x_dtype));
 }
@@ -52,26 +53,11 @@ tmm_status tmm_check_wide(tmm_leader leader, tmm_dtype dtype, const char *name, 
                     tmm_dtype_name(leader.tensor->dtype));
 }
 
-tmm_status tmm_check_extents(const tmm_tensor *tensor, const char *name, const int64_t *shape,
-                             int32_t ndim, tmm_error *err) {
-    bool same = tensor->ndim == ndim;
-    for (int32_t i = 0; same && i < ndim; i++) same = tensor->shape[i] == shape[i];
-    if (same) return TMM_OK;
-    return TMM_FAIL(err, OPERAND_SHAPE, name, tmm_shape_text(tensor).text,
-                    tmm_extents_text(shape, ndim).text);
-}
-
 tmm_status tmm_check_wide_operand(tmm_leader leader, const tmm_tensor *tensor, const char *name,
                                   const int64_t *shape, int32_t ndim, tmm_error *err) {
     TMM_TRY(tmm_check_operand(leader, tensor, name, err));
     TMM_TRY(tmm_check_wide(leader, tensor->dtype, name, err));
     return tmm_check_extents(tensor, name, shape, ndim, err);
-}
-
-tmm_status tmm_check_writable(const tmm_tensor *out, tmm_error *err) {
-    if (out->flags & TMM_TENSOR_READ_ONLY) return TMM_FAIL(err, OUT_READ_ONLY);
-    if (!tmm_overlaps_itself(out)) return TMM_OK;
-    return TMM_FAIL(err, OUT_OVERLAPS_ITSELF, tmm_shape_text(out).text, tmm_strides_text(out).text);
 }
 
 tmm_status tmm_check_disjoint(const tmm_tensor *out, const tmm_tensor *input, const char *name,

@@ -3,6 +3,7 @@
 #define TMM_GEMM_OPERANDS_H
 
 #include "backend/backend.h"
+#include "tensor/layout.h"
 
 /* A call's first operand, with which the others must agree. */
 typedef struct tmm_leader {
@@ -29,15 +30,10 @@ TMM_NODISCARD tmm_status tmm_check_weight_dtype(tmm_leader leader, const tmm_ten
 TMM_NODISCARD tmm_status tmm_check_wide(tmm_leader leader, tmm_dtype dtype, const char *name,
                                         tmm_error *err);
 
-TMM_NODISCARD tmm_status tmm_check_extents(const tmm_tensor *tensor, const char *name,
-                                           const int64_t *shape, int32_t ndim, tmm_error *err);
-
 /* tmm_check_operand, tmm_check_wide and tmm_check_extents: for a bias, a residual or a result. */
 TMM_NODISCARD tmm_status tmm_check_wide_operand(tmm_leader leader, const tmm_tensor *tensor,
                                                 const char *name, const int64_t *shape,
                                                 int32_t ndim, tmm_error *err);
-
-TMM_NODISCARD tmm_status tmm_check_writable(const tmm_tensor *out, tmm_error *err);
 
 /* `input` may be NULL. */
 TMM_NODISCARD tmm_status tmm_check_disjoint(const tmm_tensor *out, const tmm_tensor *input,

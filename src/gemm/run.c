@@ -48,7 +48,9 @@ static void report(tmm_plan *plan, const planner *self) {
 }
 
 static tmm_status multiply(const planner *self, void *stream, tmm_error *err) {
-    for (int64_t i = 0; i < self->lowered.problem_count; i++) {
+    const tmm_problem *first = &self->lowered.first; /* Usually the only one, and large to copy. */
+    TMM_TRY(self->backend->multiply(choose(self, first), first, &self->info, stream, err));
+    for (int64_t i = 1; i < self->lowered.problem_count; i++) {
         const tmm_problem problem = tmm_problem_at(&self->lowered, i);
         TMM_TRY(
             self->backend->multiply(choose(self, &problem), &problem, &self->info, stream, err));
@@ -64,7 +66,7 @@ static tmm_status multiply_packed(const planner *self, void *stream, tmm_error *
 }
 
 tmm_status tmm_run(const tmm_call *call, const tmm_tensor *out, tmm_error *err) {
-    TMM_TRY(tmm_check_out(call, out, err));
+    if (!call->out_is_new) TMM_TRY(tmm_check_out(call, out, err));
     const tmm_gemm_options *options = &call->options;
     tmm_plan *plan = options->plan_only;
     planner self;

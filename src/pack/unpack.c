@@ -6,18 +6,8 @@
 
 /* `out` has passed tmm_check_pack_operand. */
 static tmm_status check_out(const tmm_tensor *out, const tmm_tensor *expected, tmm_error *err) {
-    bool same = out->ndim == expected->ndim;
-    for (int32_t i = 0; same && i < out->ndim; i++) same = out->shape[i] == expected->shape[i];
-    if (!same) {
-        return TMM_FAIL(err, OPERAND_SHAPE, "out", tmm_shape_text(out).text,
-                        tmm_shape_text(expected).text);
-    }
-    if (out->flags & TMM_TENSOR_READ_ONLY) return TMM_FAIL(err, OUT_READ_ONLY);
-    if (tmm_overlaps_itself(out)) {
-        return TMM_FAIL(err, OUT_OVERLAPS_ITSELF, tmm_shape_text(out).text,
-                        tmm_strides_text(out).text);
-    }
-    return TMM_OK;
+    TMM_TRY(tmm_check_extents(out, "out", expected->shape, expected->ndim, err));
+    return tmm_check_writable(out, err);
 }
 
 static tmm_status check_rows(const tmm_tensor *rows, const tmm_weight *packed, tmm_error *err) {

@@ -70,12 +70,6 @@ tmm_status tmm_check_tensor(const tmm_tensor *tensor, const char *name, tmm_erro
     return span_overflows(tensor, item_size) ? refuse_layout(tensor, name, err) : TMM_OK;
 }
 
-int64_t tmm_element_count(const tmm_tensor *tensor) {
-    int64_t count = 1;
-    for (int32_t i = 0; i < tensor->ndim; i++) count *= tensor->shape[i];
-    return count;
-}
-
 tmm_span tmm_byte_span(const tmm_tensor *tensor) {
     tmm_span span = {(uintptr_t)tensor->data, (uintptr_t)tensor->data};
     if (!tmm_element_count(tensor)) return span;
@@ -150,4 +144,19 @@ void tmm_set_contiguous_strides(tmm_tensor *tensor) {
         tensor->strides[i] = (int64_t)stride;
         if (tensor->shape[i] > 1) stride *= (uint64_t)tensor->shape[i];
     }
+}
+
+tmm_status tmm_check_extents(const tmm_tensor *tensor, const char *name, const int64_t *shape,
+                             int32_t ndim, tmm_error *err) {
+    bool same = tensor->ndim == ndim;
+    for (int32_t i = 0; same && i < ndim; i++) same = tensor->shape[i] == shape[i];
+    if (same) return TMM_OK;
+    return TMM_FAIL(err, OPERAND_SHAPE, name, tmm_shape_text(tensor).text,
+                    tmm_extents_text(shape, ndim).text);
+}
+
+tmm_status tmm_check_writable(const tmm_tensor *out, tmm_error *err) {
+    if (out->flags & TMM_TENSOR_READ_ONLY) return TMM_FAIL(err, OUT_READ_ONLY);
+    if (!tmm_overlaps_itself(out)) return TMM_OK;
+    return TMM_FAIL(err, OUT_OVERLAPS_ITSELF, tmm_shape_text(out).text, tmm_strides_text(out).text);
 }

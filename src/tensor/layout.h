@@ -21,7 +21,11 @@ TMM_NODISCARD tmm_status tmm_check_tensor(const tmm_tensor *tensor, const char *
 TMM_NODISCARD tmm_status tmm_check_shape(const tmm_tensor *tensor, const char *name,
                                          tmm_error *err);
 
-int64_t tmm_element_count(const tmm_tensor *tensor);
+static inline int64_t tmm_element_count(const tmm_tensor *tensor) {
+    int64_t count = 1;
+    for (int32_t i = 0; i < tensor->ndim; i++) count *= tensor->shape[i];
+    return count;
+}
 
 /* The size of a row-major copy. */
 static inline int64_t tmm_byte_count(const tmm_tensor *tensor) {
@@ -60,6 +64,11 @@ bool tmm_is_aligned(const tmm_tensor *tensor);
 
 /* Needs only a valid ndim. Strides that would overflow wrap, and tmm_check_tensor refuses them. */
 void tmm_set_contiguous_strides(tmm_tensor *tensor);
+
+/* Refuse a tensor of another shape, and one that is read-only or overlaps itself. */
+TMM_NODISCARD tmm_status tmm_check_extents(const tmm_tensor *tensor, const char *name,
+                                           const int64_t *shape, int32_t ndim, tmm_error *err);
+TMM_NODISCARD tmm_status tmm_check_writable(const tmm_tensor *out, tmm_error *err);
 
 /* For messages: `tmm_shape_text(x).text` lives until the end of the full expression. */
 typedef struct tmm_text {
