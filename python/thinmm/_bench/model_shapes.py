@@ -1,9 +1,14 @@
 """A Hugging Face model's layers as a serving engine runs them: fused, and split over ranks."""
 
+import json
+import tempfile
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from thinmm._bench import files
+from thinmm._bench.experts_layers import ExpertLayer
 from thinmm._bench.layers import Layer, layer_name
 from thinmm._errors import Error, error
 
@@ -19,6 +24,8 @@ _SPLIT_K = {"o_proj", "out_proj", "dense", "c_proj", "down_proj", "fc2", "fc_out
 _VOCABULARY = {"lm_head", "embed_out"}
 _ROUTERS = {"gate", "router"}
 _NOT_DECODER = ("vision", "visual", "audio", "multi_modal")
+_TOP_K = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
+_MAX_CONFIG_BYTES = 100_000_000
 
 
 def load_config(model: str) -> Any:
@@ -26,24 +33,39 @@ def load_config(model: str) -> Any:
     from transformers import AutoConfig
 
     try:
-        return AutoConfig.from_pretrained(model, trust_remote_code=False).get_text_config()
+        path = Path(model) / "config.json" if Path(model).is_dir() else Path(model)
+        if not path.is_file():
+            return AutoConfig.from_pretrained(model, trust_remote_code=False).get_text_config()
+        # transformers cannot read past a byte-order mark, which json.loads does.
+        settings = json.loads(files.read_bytes(path, _MAX_CONFIG_BYTES))
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "config.json").write_text(json.dumps(settings))
+            return AutoConfig.from_pretrained(folder, trust_remote_code=False).get_text_config()
     except Exception as failure:  # Which kinds transformers raises depends on the model.
         raise _refusal(model, failure) from failure
 
 
-def model_layers(model: str, tp: int = 1) -> list[Layer]:
-    """One of each shape. Routed experts are left out: engines run them in a grouped kernel."""
+def _skeleton(model: str, config: Any) -> Any:
     import torch
     from transformers import AutoModelForCausalLM
 
-    config = load_config(model)
     try:
         with torch.device("meta"):
-            skeleton = AutoModelForCausalLM.from_config(config, trust_remote_code=False)  # type: ignore[no-untyped-call]
+            return AutoModelForCausalLM.from_config(config, trust_remote_code=False)  # type: ignore[no-untyped-call]
     except Exception as failure:
         raise _refusal(model, failure) from failure
+
+
+def _title(model: str) -> str:
     path = Path(model)
-    title = path.resolve().parent.name if path.name == "config.json" else path.name
+    name = path.resolve().parent.name if path.name == "config.json" else path.name
+    return name.removesuffix(".json")
+
+
+def model_layers(model: str, tp: int = 1) -> list[Layer]:
+    """One of each shape, a single routed expert's two among them."""
+    config = load_config(model)
+    skeleton = _skeleton(model, config)
     layers: dict[tuple[int, int, bool], Layer] = {}
     for parent_name, parent in skeleton.named_modules():
         if "experts" in parent_name.split(".") or any(w in parent_name for w in _NOT_DECODER):
@@ -52,10 +74,60 @@ def model_layers(model: str, tp: int = 1) -> list[Layer]:
         prefix = "shared_" if "shared_expert" in parent_name else ""
         for layer in _fuse(shards):
             name = "router" if layer.name in _ROUTERS else prefix + layer.name
-            name = layer_name(title.removesuffix(".json"), name, tp)
+            name = layer_name(_title(model), name, tp)
             shape = layer.n, layer.k, layer.bias
             layers.setdefault(shape, Layer(name, *shape))
+    for _, stack in _expert_stacks(model, skeleton, tp):
+        first = "gate_up_proj" if stack.gate else "up_proj"
+        for name, n, k in [
+            (first, stack.rows, stack.hidden),
+            ("down_proj", stack.hidden, stack.width),
+        ]:
+            name = layer_name(_title(model), f"expert_{name}", tp)
+            layers.setdefault((n, k, stack.bias), Layer(name, n, k, stack.bias))
     return list(layers.values())
+
+
+def model_experts(model: str, tp: int = 1) -> list[ExpertLayer]:
+    """One of each kind of the model's routed experts."""
+    from thinmm._models.activations import recognise
+
+    config = load_config(model)
+    top_k = next(filter(None, (getattr(config, name, None) for name in _TOP_K)), None)
+    found = []
+    for module, stack in _expert_stacks(model, _skeleton(model, config), tp):
+        if hasattr(module, "_apply_gate") and stack.gate:
+            options = recognise(module._apply_gate, ("halves", "interleaved"))
+        else:
+            options = recognise(module.act_fn, (None,))
+            options = options and options | {"gate": stack.gate}
+        if not options or not isinstance(top_k, int):
+            raise _refusal(model, "thinmm does not know its experts' activation or their top-k")
+        found.append(
+            replace(stack, top_k=top_k, activation=options["activation"], gate=options["gate"])
+        )
+    if not found:
+        raise _refusal(model, "it has no routed experts")
+    return found
+
+
+def _expert_stacks(model: str, skeleton: Any, tp: int) -> list[tuple[Any, ExpertLayer]]:
+    """A module of each shape, and that shape on one rank. Its routing and activation are unset."""
+    stacks: dict[ExpertLayer, Any] = {}
+    for module in skeleton.modules():
+        if getattr(getattr(module, "down_proj", None), "ndim", 0) != 3:
+            continue
+        # Llama-4's are stored as [E, K, N], and have no flag that says so.
+        down = module.down_proj.mT if getattr(module, "is_transposed", True) else module.down_proj
+        experts, hidden, width = down.shape
+        if width % tp:
+            raise _refusal(model, f"--tp {tp} does not divide an expert's width, {width}")
+        name, bias = layer_name(_title(model), "", tp), getattr(module, "has_bias", False)
+        gate = "halves" if hasattr(module, "gate_up_proj") else None
+        stacks.setdefault(
+            ExpertLayer(name, experts, 1, hidden, width // tp, bias, gate=gate), module
+        )
+    return [(module, stack) for stack, module in stacks.items()]
 
 
 def _refusal(model: str, cause: object) -> Error:

@@ -7,11 +7,13 @@ import sys
 import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 import thinmm
 from thinmm._bench import files
+from thinmm._bench.experts_layers import ExpertLayer
 from thinmm._bench.layers import SIZES, Layer
 from thinmm._bench.machine import Machine, choose_device, open_machine
 from thinmm._bench.model_shapes import model_layers
@@ -19,6 +21,7 @@ from thinmm._bench.shapes_file import BUILT_IN, read_shapes
 from thinmm._errors import error
 from thinmm.cli._terminal import console, printable
 
+AnyLayer = TypeVar("AnyLayer", Layer, ExpertLayer)
 ALL_M = (1, 4, 16, 32, 64, 128)
 _MAX_M = 65536
 DTYPES = {"bf16": "bfloat16", "fp16": "float16"}
@@ -143,10 +146,14 @@ def choose_layers(args: argparse.Namespace, default: str) -> list[Layer]:
     return chosen
 
 
-def is_wanted(args: argparse.Namespace, layer: Layer) -> bool:
+def matches(args: argparse.Namespace, name: str) -> bool:
     wanted = unicodedata.normalize("NFC", args.match or "").lower()
     words = [word.strip() for word in wanted.split(",") if word.strip()] or [""]
-    return any(word in layer.name.lower() for word in words) and layer.size in (args.sizes or SIZES)
+    return any(word in name.lower() for word in words)
+
+
+def is_wanted(args: argparse.Namespace, layer: Layer) -> bool:
+    return matches(args, layer.name) and layer.size in (args.sizes or SIZES)
 
 
 @contextlib.contextmanager
@@ -170,7 +177,7 @@ def chosen_machine(args: argparse.Namespace) -> Iterator[Machine]:
         yield machine
 
 
-def with_progress(machine: Machine, layers: Sequence[Layer]) -> Iterator[Layer]:
+def with_progress(machine: Machine, layers: Sequence[AnyLayer]) -> Iterator[AnyLayer]:
     output = console(stderr=True)
     columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
     # It is redrawn only between layers: a thread to do it would disturb the timings.

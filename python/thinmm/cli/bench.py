@@ -13,7 +13,7 @@ from thinmm._bench.rivals import load_rivals
 from thinmm._bench.summary import summarise
 from thinmm._bench.workload import MODES, Workload, check_memory
 from thinmm._errors import error
-from thinmm.cli import _decode, _measuring
+from thinmm.cli import _decode, _experts, _measuring
 from thinmm.cli._terminal import console, print_table, printable
 
 _QUICK_M = {"cpu": (1, 4, 16), "cuda": (1, 16, 64)}
@@ -39,10 +39,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--load", type=Path, metavar="FILE", help="show or plot saved results; measure nothing"
     )
+    _experts.add_arguments(parser.add_argument_group("routed experts"))
     _decode.add_arguments(parser.add_argument_group("a whole decode step"))
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.experts:
+        return _experts.run(args)
+    _experts.refuse_its_options(args)
     if args.decode:
         return _decode.run(args)
     _decode.refuse_its_options(args)

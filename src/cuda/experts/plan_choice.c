@@ -98,13 +98,16 @@ typedef struct search {
 
 /* Tries each way to arrange the warps of a tactic's block. */
 static void try_arrangements(search *best, tmm_stream_tactic t) {
-    t.tokens = tile_tokens(best->request, best->expected, t.warp_panels);
     for (t.team_warps = 1; t.team_warps <= WARPS; t.team_warps *= 2) {
         for (t.slices = 1; t.team_warps * t.slices <= WARPS; t.slices *= 2) {
             t.crews = WARPS / (t.team_warps * t.slices);
             tmm_stream_plan plan;
             if (best->slices && t.slices != best->slices) continue;
-            if (!tmm_make_stream_plan(&plan, &t, best->request, best->info)) continue;
+            t.tokens = tile_tokens(best->request, best->expected, t.warp_panels);
+            while (t.tokens && !tmm_make_stream_plan(&plan, &t, best->request, best->info)) {
+                t.tokens = t.room == 1 ? t.tokens / 2 : 0; /* A last resort, for small GPUs. */
+            }
+            if (!t.tokens) continue;
             if (t.adds_slots && plan.blocks > t.room * best->info->cores) continue;
             const float cycles = estimate(&plan, &t, best->request, best->expected, best->info);
             if (cycles < best->cycles) best->cycles = cycles, best->tactic = t, best->plan = plan;
