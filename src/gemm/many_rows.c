@@ -6,7 +6,7 @@ typedef struct row_limits {
 
 /* Measured on an H100. The CPU shares them. */
 static const row_limits measured = {128, 768};
-/* Other GPUs run the kernel that takes 32 rows at a time. They were not measured, so these err
+/* Other GPUs lack the kernel that serves many rows best. They were not measured, so these err
  * toward the framework, which is what the caller would otherwise have used. */
 static const row_limits cautious = {TMM_FEW_ROWS, 128};
 

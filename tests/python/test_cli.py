@@ -5,9 +5,11 @@ import sys
 
 import pytest
 import thinmm
-from thinmm._bench import machine
+from thinmm._bench import correctness, machine
 from thinmm._bench.cpu_timer import CpuTimer
+from thinmm._bench.layers import Layer
 from thinmm._bench.race import Race
+from thinmm._bench.shapes_file import BUILT_IN
 from thinmm._bench.workload import MODES
 from thinmm._formats import FORMATS
 from thinmm.cli import COMMANDS, main
@@ -301,3 +303,53 @@ def test_tune_saves_only_a_gain_that_stands_out_from_the_noise(
     assert command("tune", "--m", "1", "--match", "first", "-o", "tuning") == 0
     assert ("reference" in (tmp_path / "tuning").read_text()) == is_saved
     assert thinmm.load_tuning("tuning")
+
+
+@pytest.fixture
+def small_check(monkeypatch, tmp_path):
+    monkeypatch.setattr(correctness, "LAYERS", [Layer("odd", 33, 201, True)])
+    monkeypatch.setattr(correctness, "ROWS", [1, 9])
+    monkeypatch.setitem(BUILT_IN, "quick", tmp_path / "shapes.csv")
+
+
+def test_check_tries_every_mode_and_writes_one_file_that_bench_can_show(
+    small_check, device, capsys
+):
+    assert main(["check", "--device", device]) == 0
+    report = saved("thinmm-check.json")
+    assert report["complete"] and report["stopped_by"] is None
+    assert {check["mode"] for check in report["checks"]} == set(MODES)
+    assert all(check["calls"] > check["tactics"] > 0 for check in report["checks"])
+    calls = sum(check["calls"] for check in report["checks"])
+    assert f"{calls:,} of {calls:,} calls" in capsys.readouterr().out
+    assert main(["bench", "--load", "thinmm-check.json"]) == 0
+    assert "int4" in capsys.readouterr().out
+
+
+def spoil_reference_kernel(monkeypatch, spoil):
+    linear = thinmm.linear
+
+    def spoilt(x, weight, bias, **options):
+        is_hit = options.get("tactic") == "reference" and getattr(weight, "format", "") == "mxfp4"
+        return spoil() if is_hit else linear(x, weight, bias, **options)
+
+    monkeypatch.setattr(thinmm, "linear", spoilt)
+
+
+def test_check_names_a_tactic_that_writes_nothing(small_check, monkeypatch, capsys):
+    spoil_reference_kernel(monkeypatch, lambda: None)
+    assert main(["check", "--device", "cpu", "-o", "out.json"]) == 1
+    assert [check["mode"] for check in saved()["checks"] if check["failures"]] == ["mxfp4"] * 2
+    assert "mxfp4, reference at M, N, K = 9, 33, 201" in capsys.readouterr().err
+
+
+def test_check_keeps_its_file_when_the_device_fails(small_check, monkeypatch):
+    def fault():
+        raise RuntimeError("an illegal instruction")
+
+    spoil_reference_kernel(monkeypatch, fault)
+    with pytest.raises(RuntimeError):
+        main(["check", "--device", "cpu", "-o", "out.json"])
+    assert not saved()["complete"]
+    assert saved()["checks"][-1]["mode"] == "mxfp4"
+    assert "illegal instruction\nwhile checking reference" in saved()["stopped_by"]

@@ -68,13 +68,22 @@ class Results:
         names = [name for name in PEERS if any(name in case.us for case in self.cases)]
         return f"the faster of {' and '.join(names)}" if len(names) > 1 else next(iter(names), None)
 
-    def to_json(self, summary: list[dict[str, Any]]) -> str:
+    @property
+    def failures(self) -> list[str]:
+        return [
+            f"{case.layer.name}, M = {case.m}, {case.protocol}, {name}: {reason}"
+            for case in self.cases
+            for name, reason in case.failures.items()
+        ]
+
+    def to_json(self, summary: list[dict[str, Any]], **more: object) -> str:
         return json_lines(
             {
                 "format": _FORMAT,
                 "run": self.run,
                 "dtype": self.dtype,
                 "complete": self.complete,
+                **more,
                 "summary": summary,
                 "cases": [_row(case) for case in self.cases],
             }

@@ -73,7 +73,8 @@ class Workload:
             self._coded[format] = CodedWeight(arrays, CODINGS[format], layer.n, layer.k, dtype)
         return self._coded[format], None
 
-    def _store(self, format: str) -> Any:
+    def stored(self, format: str) -> Any:
+        """A new copy of the weight, as `linear` takes it."""
         weight, scale = self.values(format)
         if format == "plain":
             return self.machine.arrays.copy(weight)
@@ -83,12 +84,12 @@ class Workload:
 
     def copies(self, format: str) -> Copies:
         if format not in self._copies:
-            first = self._store(format)
+            first = self.stored(format)
             if format != "plain" and self.machine.device == "cuda":
                 # Packing each copy would wait for the GPU hundreds of times.
                 others = (type(first)(first._storage.clone(), first._layout) for _ in count())
             else:
-                others = (self._store(format) for _ in count())
+                others = (self.stored(format) for _ in count())
             self._copies[format] = self.replicate(chain([first], others).__next__)
         return self._copies[format]
 

@@ -18,6 +18,7 @@ from thinmm.cli._terminal import print_error
 COMMANDS: dict[str, str] = {
     "info": "show the devices, instruction sets and kernels of this build",
     "bench": "check and time real layer shapes against PyTorch and the memory floor",
+    "check": "test and time this machine's kernels, and write one file for a report",
     "tune": "measure every tactic on your layers and save the best",
     "generate": "generate text with a Hugging Face model, and show the speed",
     "explain": "say what an error means and how to fix it",

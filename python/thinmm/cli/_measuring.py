@@ -1,4 +1,4 @@
-"""What `bench` and `tune` share: the choice of layers and conditions, progress and output."""
+"""What the commands that measure share: layers and conditions, progress and output."""
 
 import argparse
 import contextlib
@@ -23,6 +23,7 @@ from thinmm.cli._terminal import console, printable
 
 AnyLayer = TypeVar("AnyLayer", Layer, ExpertLayer)
 ALL_M = (1, 4, 16, 32, 64, 128)
+QUICK_M = {"cpu": (1, 4, 16), "cuda": (1, 16, 64)}
 _MAX_M = 65536
 DTYPES = {"bf16": "bfloat16", "fp16": "float16"}
 

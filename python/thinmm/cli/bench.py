@@ -16,7 +16,6 @@ from thinmm._errors import error
 from thinmm.cli import _decode, _experts, _measuring
 from thinmm.cli._terminal import console, print_table, printable
 
-_QUICK_M = {"cpu": (1, 4, 16), "cuda": (1, 16, 64)}
 _QUICK_MODES = {"cpu": ("default", "lossless"), "cuda": ("default", "static", "lossless")}
 _LONGEST_CASE_TABLE = 150
 
@@ -62,13 +61,7 @@ def run(args: argparse.Namespace) -> int:
         _show(results, every_case=args.cases)
     if args.plot and results.cases:
         plot.save_plot(results, args.plot)
-    _measuring.raise_failures(
-        [
-            f"{case.layer.name}, M = {case.m}, {case.protocol}, {name}: {reason}"
-            for case in results.cases
-            for name, reason in case.failures.items()
-        ]
-    )
+    _measuring.raise_failures(results.failures)
     return 0 if results.complete or args.load else 130
 
 
@@ -77,7 +70,7 @@ def _measure(args: argparse.Namespace) -> Results:
     rivals = load_rivals(args.rivals) if args.rivals else None
     with _measuring.chosen_machine(args) as machine:
         timer = machine.timer
-        ms = args.m or (_measuring.ALL_M if args.full else _QUICK_M[machine.device])
+        ms = args.m or (_measuring.ALL_M if args.full else _measuring.QUICK_M[machine.device])
         modes = args.modes or _default_modes(machine, full=args.full)
         protocols = args.protocols or timer.protocols[: None if args.full else 1]
         check_memory(machine, layers, modes, max(ms))
