@@ -46,6 +46,13 @@ def _like_operands(shape: tuple[int, ...], dtype: str, arrays: Sequence[Any]) ->
     return jax.make_jaxpr(stand_in)(*arrays).out_avals[0]
 
 
+def _gathered(array: Any) -> Any:
+    """XLA gathers a custom call's operands. Where types show sharding, a derivative must too."""
+    sharding = jax.typeof(array).sharding
+    whole = jax.sharding.NamedSharding(sharding.mesh, jax.sharding.PartitionSpec())
+    return jax.sharding.reshard(array, whole) if any(sharding.spec) else array
+
+
 def _emit(operation: Operation, call: Any) -> Any:
     arrays, entries, platforms = [], [], []
     for name in operation.operands:
@@ -118,7 +125,11 @@ def apply(operation: Operation, call: Any) -> Any:
     def with_tangent(leaves: Sequence[Any], tangents: Sequence[Any]) -> Any:
         result = run(*leaves)
         moves = [not isinstance(tangent, SymbolicZero) for tangent in tangents]
-        function, moving = _restricted(lambda *all: formula(call_with(all), result), leaves, moves)
+
+        def again(*leaves: Any) -> Any:
+            return formula(call_with([_gathered(leaf) for leaf in leaves]), result)
+
+        function, moving = _restricted(again, leaves, moves)
         changes = [tangent for tangent, it_moves in zip(tangents, moves, strict=True) if it_moves]
         return result, jax.jvp(function, (moving,), (changes,))[1]
 

@@ -24,7 +24,7 @@ def placed(tree, *axes):
 
 
 def check_rows_of_x():
-    constant = thinmm.pack(WEIGHT)
+    constant = placed(thinmm.pack(WEIGHT))
     closed = mapped(lambda x: linear(x, constant), P("ranks"), P("ranks"))
     assert_equal(jax.jit(closed)(X), EXPECTED)
     packed = placed(thinmm.pack(WEIGHT))
@@ -66,9 +66,20 @@ def check_split_matrix():
     assert_equal(jax.jit(linear)(X, split), EXPECTED)  # Outside shard_map, XLA gathers it.
 
 
+def check_explicit_axes():
+    mesh = jax.make_mesh((2,), ("ranks",), axis_types=(jax.sharding.AxisType.Explicit,))
+    x = jax.device_put(X, NamedSharding(mesh, P("ranks")))
+    packed = jax.device_put(thinmm.pack(WEIGHT), NamedSharding(mesh, P()))
+    with jax.set_mesh(mesh):
+        assert_equal(jax.jit(linear)(x, packed), EXPECTED)
+        gradient = jax.jit(jax.grad(lambda x, packed: linear(x, packed).sum()))(x, packed)
+    assert_equal(gradient, np.broadcast_to(wide(WEIGHT).sum(0), X.shape))
+
+
 if __name__ == "__main__":
     check_rows_of_x()
     check_stack_of_shards()
     check_plain_shards_and_their_gradient()
     check_result_is_known_to_differ_between_ranks()
     check_split_matrix()
+    check_explicit_axes()
