@@ -59,7 +59,7 @@ static PyObject *step_create(PyObject *Py_UNUSED(module), PyObject *arguments) {
         .tokens = tmm_py_read_optional(&reader, tokens, "tokens"),
         .hidden = first,
         .logits = tmm_py_read_optional(&reader, logits, "logits"),
-        .sequences = {tmm_py_read_optional(&reader, lengths, "lengths"),
+        .sequences = {tmm_py_read_array(&reader, lengths, "lengths"),
                       tmm_py_read_optional(&reader, starts, "starts"),
                       tmm_py_read_optional(&reader, positions, "positions")}};
     tmm_decoder decoder = tmm_py_read_decoder(&reader, record);

@@ -4,6 +4,7 @@
 #include <stdio.h>
 
 #include "backend/lookup.h"
+#include "gemm/operands.h"
 #include "gemm/overlap.h"
 
 tmm_status tmm_start_checking(tmm_checker *self, const tmm_tensor *first, const char *name,
@@ -37,43 +38,20 @@ static bool has_whole_rows(const tmm_tensor *tensor) {
     return true;
 }
 
-static tmm_status check_shape(const tmm_tensor *tensor, const char *name, int32_t ndim,
-                              const int64_t *shape, tmm_error *err) {
-    int64_t expected[TMM_MAX_DIMS];
-    bool fits = tensor->ndim == ndim;
-    for (int32_t i = 0; i < ndim; i++) {
-        const int64_t given = i < tensor->ndim ? tensor->shape[i] : 1;
-        expected[i] = shape[i] < 0 ? given : shape[i];
-        fits &= given == expected[i];
-        if (given > TMM_MAX_EXTENT) {
-            return TMM_FAIL(err, EXTENT_TOO_LARGE, name, tmm_shape_text(tensor).text,
-                            TMM_MAX_EXTENT);
-        }
-    }
-    if (fits) return TMM_OK;
-    return TMM_FAIL(err, OPERAND_SHAPE, name, tmm_shape_text(tensor).text,
-                    tmm_extents_text(expected, ndim).text);
-}
-
 tmm_status tmm_check_array(const tmm_checker *self, const tmm_tensor *tensor, const char *name,
                            tmm_dtype dtype, int32_t ndim, const int64_t *shape) {
     tmm_error *err = self->err;
-    TMM_TRY(tmm_check_tensor(tensor, name, err));
-    if (!tmm_same_device(tensor->device, self->first->device)) {
-        return TMM_FAIL(err, DEVICE_MISMATCH, name, tmm_device_text(tensor->device).text,
-                        self->first_name, tmm_device_text(self->first->device).text);
-    }
+    TMM_TRY(tmm_check_operand((tmm_leader){self->first, self->first_name}, tensor, name, err));
     if (tensor->dtype != dtype) {
         return TMM_FAIL(err, DECODER_DTYPE, name, tmm_dtype_name(tensor->dtype),
                         tmm_dtype_name(dtype));
     }
-    TMM_TRY(check_shape(tensor, name, ndim, shape, err));
-    if (!tmm_element_count(tensor)) return TMM_OK;
-    if (!tmm_is_aligned(tensor)) {
-        return TMM_FAIL(err, UNALIGNED_ELEMENTS, name, (int64_t)tmm_dtype_size(dtype),
-                        tmm_dtype_name(dtype));
+    int64_t expected[TMM_MAX_DIMS];
+    for (int32_t i = 0; i < ndim; i++) {
+        expected[i] = shape[i] >= 0 ? shape[i] : (i < tensor->ndim ? tensor->shape[i] : 1);
     }
-    if (has_whole_rows(tensor)) return TMM_OK;
+    TMM_TRY(tmm_check_extents(tensor, name, expected, ndim, err));
+    if (!tmm_element_count(tensor) || has_whole_rows(tensor)) return TMM_OK;
     return TMM_FAIL(err, DECODER_LAYOUT, name, tmm_shape_text(tensor).text,
                     tmm_strides_text(tensor).text, "each of its rows must be contiguous");
 }

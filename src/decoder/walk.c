@@ -148,6 +148,27 @@ tmm_status tmm_read_layer(tmm_layer *layer, tmm_head_shape *shape, const tmm_wal
                            layer->head_dim, err);
 }
 
+/* Those that are given, whether this decoder uses them or not. */
+static tmm_status check_buffers(const tmm_checker *checker, const tmm_step_buffers *buffers) {
+    const tmm_tensor *hidden = buffers->hidden, *logits = buffers->logits;
+    const tmm_named inputs[] = {{buffers->sequences.lengths, "lengths"},
+                                {buffers->sequences.starts, "starts"},
+                                {buffers->sequences.positions, "positions"},
+                                {buffers->tokens, "tokens"}};
+    const size_t count = sizeof inputs / sizeof *inputs;
+    for (size_t i = 0; i < count; i++) {
+        if (!inputs[i].tensor) continue;
+        TMM_TRY(
+            tmm_check_array(checker, inputs[i].tensor, inputs[i].name, TMM_I64, 1, hidden->shape));
+    }
+    TMM_TRY(tmm_check_target(checker, (tmm_named){hidden, "hidden"}, inputs, count));
+    if (!logits) return TMM_OK;
+    const tmm_dtype dtype = logits->dtype == TMM_F32 ? TMM_F32 : hidden->dtype;
+    TMM_TRY(
+        tmm_check_array(checker, logits, "logits", dtype, 2, (int64_t[]){hidden->shape[0], -1}));
+    return tmm_check_target(checker, (tmm_named){logits, "logits"}, inputs, count);
+}
+
 tmm_status tmm_plan_walk(tmm_walk_plan *plan, const tmm_decoder *decoder,
                          const tmm_step_buffers *buffers, tmm_error *err) {
     if (!decoder) return TMM_FAIL(err, NULL_ARGUMENT, "decoder");
@@ -160,7 +181,7 @@ tmm_status tmm_plan_walk(tmm_walk_plan *plan, const tmm_decoder *decoder,
     if (hidden->shape[0] < 1 || hidden->shape[0] > TMM_MAX_SEQUENCES) {
         return TMM_FAIL(err, DIMENSION_COUNT, "hidden", tmm_shape_text(hidden).text, form);
     }
-    TMM_TRY(tmm_check_target(&plan->checker, (tmm_named){hidden, "hidden"}, NULL, 0));
+    TMM_TRY(check_buffers(&plan->checker, &plan->buffers));
     TMM_TRY(tmm_check_number(&plan->checker, plan->decoder.layer_count, "layer_count", 0));
     tmm_walker walker = {
         .plan = plan, .checker = plan->checker, .measured_bytes = plan->area_bytes};

@@ -12,6 +12,7 @@ import pytest
 import thinmm
 import torch
 from public_names import public_objects
+from thinmm.decoder import Decoder
 
 PUBLIC = {name.removeprefix("thinmm."): value for name, value in public_objects().items()}
 
@@ -86,6 +87,17 @@ VALID = {
     "set_threads": lambda: {"count": 0},
     "load_tuning": lambda: {"path": None},
     "save_tuning": lambda: {"path": "saved.tuning", "choices": choices()},
+    "decoder.rescale": lambda: {"x": ones(2, 8), "out": ones(2, 8)},
+    "decoder.embed": lambda: {"tokens": torch.tensor([1]), "table": ones(4, 8)},
+    "decoder.attend": lambda: (
+        {name: ones(1, 2, 8) for name in ("q", "k", "v", "out")}
+        | {"keys": ones(1, 2, 4, 8), "values": ones(1, 2, 4, 8), "lengths": torch.tensor([1])}
+    ),
+    "decoder.Step": lambda: {
+        "decoder": Decoder([]),
+        "hidden": ones(1, 8),
+        "lengths": torch.tensor([1]),
+    },
     "tensor_bridge.torch_to_mlx": lambda: {"tensor": ones(2)},
     "tensor_bridge.mlx_to_torch": lambda: {"array": mlx_array()},
     "tensor_bridge.mlx_call": lambda: {"operation": lambda a: a, "tensors": ones(2)},
@@ -102,6 +114,10 @@ VALID = {
 NEED_MPS = {"tensor_bridge.MlxTensorView", "tensor_bridge.borrow_torch_tensors"}
 # Users get these as results, and never construct them.
 RESULT_TYPES = {"Device", "Error", "Explanation", "PackedWeight", "Plan", "Report"}
+# These only hold values, which are checked by the call that reads them.
+RESULT_TYPES |= {
+    f"decoder.{name}" for name in ("Attention", "Decoder", "Experts", "Layer", "Linear", "Norm")
+}
 
 # The values of WRONG that are right for a parameter, besides None where that is its default.
 ACCEPTED = {
@@ -111,6 +127,9 @@ ACCEPTED = {
     **dict.fromkeys(["array", "arrays", "tensor", "tensors"], CONVERTIBLE),
     **dict.fromkeys(["renormalize", "weight_on_input"], SWITCH),
     ("route", "scale"): NUMBERS,
+    **dict.fromkeys([("decoder.rescale", "scale"), ("decoder.embed", "scale")], NUMBERS),
+    ("decoder.rescale", "cap"): {"huge number"},
+    "static_cache": SWITCH,
     ("experts", "activation"): {"none"},
     "norm_eps": {"huge number"},
     "norm_offset": NUMBERS,

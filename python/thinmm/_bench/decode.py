@@ -16,26 +16,14 @@ from typing import Any
 
 import numpy as np
 
+from thinmm._bench.decode_job import BASELINE, CACHE_TOKENS, Job, format_of
 from thinmm._errors import Error, error
-
-BASELINE = "baseline"
-CACHE_TOKENS = 256
-UNFUSED = "/unfused"
+from thinmm._formats import FORMATS
 
 _PROCESS_BYTES = 1 << 30  # A CUDA context, or PyTorch itself, and the compiler's scratch.
-_SIGNIFICANT_BITS = {"bfloat16": 8, "float16": 11, "fp8": 4}
+_SIGNIFICANT_BITS = {"bfloat16": 8, "float16": 11}
 # Two right results differ by their roundings. The baseline, eager against compiled, shows how much.
 _ALLOWED_ROUNDINGS = 4
-
-
-@dataclasses.dataclass(frozen=True)
-class Job:
-    config: Any
-    device: str
-    dtype: str
-    threads: int
-    contender: str = BASELINE  # Or accelerate's `weights`, perhaps followed by UNFUSED.
-    batches: tuple[int, ...] = ()
 
 
 @dataclasses.dataclass
@@ -45,7 +33,8 @@ class Step:
     failure: str | None = None  # Why it was not timed.
     weight_bytes: int | None = None
     compile_seconds: float | None = None
-    logit_error: float | None = None  # Relative, in the 2-norm, to the baseline's eager logits.
+    path: str | None = None  # "step" or "compiled".
+    logit_error: float | None = None  # Relative, in the 2-norm, to the eager logits.
     turns_us: list[float] = dataclasses.field(default_factory=list)
     kernels: list[tuple[float, float, str]] = dataclasses.field(default_factory=list)
 
@@ -129,7 +118,7 @@ def _weight_bytes(config: Any) -> int:
     import torch
     from transformers import AutoModelForCausalLM
 
-    from thinmm._models.decoder import can_compile
+    from thinmm._bench.decode_loops import can_compile
 
     try:
         with torch.device("meta"):
@@ -182,11 +171,16 @@ def _checked_steps(turns: Sequence[tuple[_Worker, int]]) -> Iterator[tuple[Step,
         if name == BASELINE:
             references[batch] = found["eager_logits"]
             roundings[batch] = max(_relative_error(found["logits"], references[batch]), 2.0**-bits)
-        deviation = _relative_error(found["logits"], references[batch])
-        coarser = 2 ** (bits - _SIGNIFICANT_BITS.get(name.removesuffix(UNFUSED), bits))
-        # Unrelated logits are 1.41 apart.
-        allowed = min(1.0, _ALLOWED_ROUNDINGS * coarser * roundings[batch])
-        step = Step(name, batch, None, found["weight_bytes"], found["compile_seconds"])
+        # Rounded weights are another model, so their eager logits are the reference.
+        is_lossy = format_of(name) in FORMATS and FORMATS[format_of(name)].is_lossy
+        reference = found["eager_logits"] if is_lossy else references[batch]
+        deviation = _relative_error(found["logits"], reference)
+        allowed = min(
+            1.0, _ALLOWED_ROUNDINGS * roundings[batch]
+        )  # Unrelated logits are 1.41 apart.
+        step = Step(
+            name, batch, None, found["weight_bytes"], found["compile_seconds"], found["path"]
+        )
         step.logit_error = deviation if math.isfinite(deviation) else None
         if not deviation <= allowed:
             step.failure = f"its logits are off by {deviation:.3g}; {allowed:.3g} is allowed"

@@ -1,16 +1,20 @@
 """Loading a Hugging Face model, and one timed greedy generation with it."""
 
+import contextlib
 import dataclasses
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
+import thinmm
+from thinmm._bench.decode_loops import Decoder, StepDecoder, takes_step
 from thinmm._errors import error
-from thinmm._models.decoder import Decoder, parameter_bytes
+from thinmm._models.generation.loop import Generating
+from thinmm._models.weight import bytes_held
 
 _CACHE_GRANULE = 64  # Attention kernels want the mask's rows aligned.
 
@@ -33,18 +37,30 @@ class Generation:
     tokens_per_second: float | None  # Of the whole batch, after the first token.
     weight_bytes: int
     peak_gpu_bytes: int | None
+    path: str  # "step", "compiled" or "eager".
 
 
-def load(name: str, device: str, dtype: str) -> tuple[Any, Any]:
+@contextlib.contextmanager
+def _loading(name: str) -> Iterator[None]:
     try:
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        model: Any = AutoModelForCausalLM.from_pretrained(
-            name, dtype=getattr(torch, dtype), trust_remote_code=False
-        )
-        return model.to(device).eval(), tokenizer
+        yield
+    except thinmm.Error:
+        raise
     except Exception as failure:  # Which kinds transformers raises depends on the model.
         cause = str(failure).strip().split("\n")[0].rstrip(".")
         raise error("MODEL_LOAD", model=name, cause=cause) from failure
+
+
+def load(name: str, device: str, dtype: str, weights: str | None = None) -> tuple[Any, Any]:
+    """A model and its tokenizer. Without `weights`, the model is as unchanged as it can be."""
+    options: dict[str, Any] = {"dtype": getattr(torch, dtype), "trust_remote_code": False}
+    with _loading(name):
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        if weights or getattr(config, "quantization_config", None):
+            return thinmm.load(name, weights or "plain", device=device, **options), tokenizer
+        model: Any = AutoModelForCausalLM.from_pretrained(name, **options)
+        return model.to(device).eval(), tokenizer
 
 
 def encode(tokenizer: Any, prompt: str, as_chat: bool) -> list[int]:
@@ -68,15 +84,25 @@ def check_length(model: Any, request: Request) -> None:
         raise error("PROMPT_LENGTH", given=given, new=request.max_new_tokens, limit=limit)
 
 
+def _decoder_for(model: Any, request: Request) -> tuple[str, Decoder]:
+    given, new = len(request.prompt), request.max_new_tokens
+    if request.compiled:
+        decoder = Decoder(
+            model, request.batch, -(-(given + new) // _CACHE_GRANULE) * _CACHE_GRANULE
+        )
+        decoder.compile()
+        return "compiled", decoder
+    if isinstance(model, Generating) and takes_step(model, given, new - 1):
+        return "step", StepDecoder(model, request.batch, given + new)
+    return "eager", Decoder(model, request.batch)
+
+
 @torch.no_grad()
 def generate(model: Any, request: Request, show: Callable[[list[int]], None]) -> Generation:
     """`show` gets the tokens so far after each, outside the timing."""
     on_gpu = model.device.type == "cuda"
     prompt = torch.tensor([request.prompt] * request.batch, device=model.device)
-    length = -(-(len(request.prompt) + request.max_new_tokens) // _CACHE_GRANULE) * _CACHE_GRANULE
-    decoder = Decoder(model, request.batch, length if request.compiled else None)
-    if request.compiled:
-        decoder.compile()
+    path, decoder = _decoder_for(model, request)
     decoder.prefill(prompt)  # Loads kernels and pages the weights in, which is not timed.
     if on_gpu:
         torch.cuda.synchronize()
@@ -96,7 +122,7 @@ def generate(model: Any, request: Request, show: Callable[[list[int]], None]) ->
         show(tokens)
     rate = request.batch * (len(tokens) - 1) / sum(seconds[1:]) if len(tokens) > 1 else None
     peak = torch.cuda.max_memory_allocated() if on_gpu else None
-    return Generation(tokens, kept, seconds[0], rate, parameter_bytes(model), peak)
+    return Generation(tokens, kept, seconds[0], rate, bytes_held(model.parameters()), peak, path)
 
 
 def compare(ours: Generation, theirs: Generation) -> dict[str, Any]:

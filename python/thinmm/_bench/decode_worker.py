@@ -1,22 +1,19 @@
 """One contender of the decode benchmark, in a process of its own."""
 
 import gc
-import itertools
-import statistics
 import time
 import traceback
 from multiprocessing.connection import Connection
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM
 
 import thinmm
-from thinmm._bench.decode import BASELINE, CACHE_TOKENS, UNFUSED, Job
-from thinmm._models.decoder import Decoder, parameter_bytes
+from thinmm._bench.decode_job import BASELINE, CACHE_TOKENS, UNFUSED, Job, format_of
+from thinmm._bench.decode_loops import Decoder, StepDecoder, random_model, takes_step, turn_us
+from thinmm._models.weight import bytes_held
 
 _PROMPT_TOKENS = 8
-_STEPS_A_TURN = {"cuda": 20, "cpu": 5}
 
 
 def serve(job: Job, connection: Connection) -> None:
@@ -40,25 +37,27 @@ class _Contender:
         self.job, self.decoders = job, dict[int, Decoder]()
         torch.set_num_threads(job.threads)
         thinmm.set_threads(job.threads)
-        torch.manual_seed(0)
-        with torch.device(job.device):
-            self.model: Any = AutoModelForCausalLM.from_config(  # type: ignore[no-untyped-call]
-                job.config, dtype=getattr(torch, job.dtype), trust_remote_code=False
-            ).eval()
+        self.model = random_model(job.config, job.device, job.dtype)
+        self.takes_step = False
         if job.contender != BASELINE:
-            weights: Any = job.contender.removesuffix(UNFUSED)
-            thinmm.accelerate(self.model, weights, fuse=weights == job.contender)
+            weights = format_of(job.contender)
+            thinmm.accelerate(self.model, weights, fuse=not job.contender.endswith(UNFUSED))
+            self.takes_step = weights == job.contender and takes_step(self.model, 1, CACHE_TOKENS)
 
     def prepare(self, batch: int) -> dict[str, Any]:
-        decoder = self.decoders[batch] = Decoder(self.model, batch, CACHE_TOKENS)
-        eager_logits = self._first_logits(decoder) if self.job.contender == BASELINE else None
+        eager_logits = self._first_logits(Decoder(self.model, batch, CACHE_TOKENS))
         start = time.perf_counter()
-        decoder.compile()
+        if self.takes_step:
+            self.decoders[batch] = StepDecoder(self.model, batch, CACHE_TOKENS + 1)
+        else:
+            self.decoders[batch] = Decoder(self.model, batch, CACHE_TOKENS)
+            self.decoders[batch].compile()
         return {
+            "path": "step" if self.takes_step else "compiled",
             "compile_seconds": round(time.perf_counter() - start, 1),
-            "logits": self._first_logits(decoder),
+            "logits": self._first_logits(self.decoders[batch]),
             "eager_logits": eager_logits,
-            "weight_bytes": parameter_bytes(self.model),
+            "weight_bytes": bytes_held(self.model.parameters()),
         }
 
     def _first_logits(self, decoder: Decoder) -> Any:
@@ -71,33 +70,16 @@ class _Contender:
 
     def time(self, batch: int) -> float:
         """The median of one turn's steps, in microseconds."""
-        decoder, steps = self.decoders[batch], _STEPS_A_TURN[self.job.device]
-        decoder.rewind(CACHE_TOKENS // 2)
-        decoder.step()
-        if self.job.device == "cpu":
-            marks = [time.perf_counter()]
-            for _ in range(steps):
-                decoder.step()
-                marks.append(time.perf_counter())
-            return 1e6 * statistics.median(end - start for start, end in itertools.pairwise(marks))
-        events: list[Any] = [torch.cuda.Event(enable_timing=True) for _ in range(steps + 1)]
-        events[0].record()
-        for event in events[1:]:
-            decoder.step()
-            event.record()
-        torch.cuda.synchronize()
-        milliseconds = [start.elapsed_time(end) for start, end in itertools.pairwise(events)]
-        return 1e3 * float(statistics.median(milliseconds))
+        return turn_us(self.decoders[batch].step_at(CACHE_TOKENS), self.job.device)
 
     def profile(self, batch: int) -> list[tuple[float, float, str]]:
         """One step's kernels, or on the CPU its operators: start and duration in us, and name."""
-        decoder, on_gpu = self.decoders[batch], self.job.device == "cuda"
-        decoder.rewind(CACHE_TOKENS // 2)
+        step, on_gpu = self.decoders[batch].step_at(CACHE_TOKENS), self.job.device == "cuda"
         kind = "CUDA" if on_gpu else "CPU"
         activities = [getattr(torch.profiler.ProfilerActivity, kind)]
         for _ in range(2):  # The first pays for starting the profiler.
             with torch.profiler.profile(activities=activities, acc_events=True) as profiler:
-                decoder.step()
+                step()
                 if on_gpu:
                     torch.cuda.synchronize()
         spans = sorted(

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import thinmm
-from thinmm._bench import decode, files, provenance
+from thinmm._bench import decode, decode_job, files, provenance
 from thinmm._bench.machine import choose_device
 from thinmm._bench.model_shapes import load_config
 from thinmm._bench.results import json_lines
@@ -24,7 +24,7 @@ _NOT_FOR_DECODE = ("tp", "match", "sizes", "modes", "protocols", "plot", "load",
 def _contenders(text: str) -> list[str]:
     names = list(dict.fromkeys(word.strip() for word in text.split(",")))
     for name in names:
-        if name.removesuffix(decode.UNFUSED) not in WEIGHTS:
+        if decode_job.format_of(name) not in WEIGHTS:
             raise argparse.ArgumentTypeError(f"{name!r} is not one of {', '.join(WEIGHTS)}")
     return names
 
@@ -33,14 +33,14 @@ def add_arguments(group: Any) -> None:
     group.add_argument(
         "--decode",
         action="store_true",
-        help="time --model's whole compiled decode step, with random weights; --m is the batch",
+        help="time --model's whole decode step, with random weights; --m is the batch",
     )
     group.add_argument(
         "--weights",
         type=_contenders,
         metavar="LIST",
-        help=f"for --decode: {', '.join(WEIGHTS)}, each perhaps with {decode.UNFUSED} after it"
-        " (default: plain,lossless)",
+        help=f"for --decode: {', '.join(WEIGHTS)}, each perhaps with {decode_job.COMPILED} or"
+        f" {decode_job.UNFUSED} after it (default: plain,lossless)",
     )
     group.add_argument(
         "--layers",
@@ -63,15 +63,15 @@ def run(args: argparse.Namespace) -> int:
             config.layer_types = config.layer_types[: args.layers]
     if args.threads:
         thinmm.set_threads(args.threads)
-    job = decode.Job(config, device, _measuring.DTYPES[args.dtype], thinmm.get_threads())
-    console(stderr=True).print("Compiling; a large model takes minutes.")
+    job = decode_job.Job(config, device, _measuring.DTYPES[args.dtype], thinmm.get_threads())
+    console(stderr=True).print("Compiling the baseline; a large model takes minutes.")
     contenders = args.weights or ["plain", "lossless"]
     setting = provenance.describe(device, args.command_line) | {
         "transformers": importlib.metadata.version("transformers"),
         "model": args.model,
         "layers": config.num_hidden_layers,
         "dtype": job.dtype,
-        "cache_tokens": decode.CACHE_TOKENS,
+        "cache_tokens": decode_job.CACHE_TOKENS,
     }
     steps: list[decode.Step] = []
 
@@ -114,7 +114,7 @@ def _check(args: argparse.Namespace) -> None:
 
 
 def _described(steps: list[decode.Step]) -> list[dict[str, Any]]:
-    baselines = {step.batch: step.us for step in steps if step.contender == decode.BASELINE}
+    baselines = {step.batch: step.us for step in steps if step.contender == decode_job.BASELINE}
     return [
         {name: value for name, value in vars(step).items() if name != "kernels"}
         | {"us": step.us, "speedup": step.us and (baselines[step.batch] or 0) / step.us}
@@ -136,13 +136,13 @@ def _table(steps: list[dict[str, Any]], setting: dict[str, Any], device: str) ->
     def cells(row: dict[str, Any]) -> list[str]:
         name, batch, us = row["contender"], row["batch"], row["us"]
         if us is None:
-            return [name, str(batch), "failed", "", "", "", ""]
+            return [name, "", str(batch), "failed", "", "", "", ""]
         timed = [f"{us:,.0f}", f"{row['speedup']:.2f}", f"{batch * 1e6 / us:,.0f}"]
         size, deviation = f"{row['weight_bytes'] / 1e9:.2f}", f"{row['logit_error']:.4f}"
-        return [name, str(batch), *timed, size, deviation]
+        return [name, row["path"], str(batch), *timed, size, deviation]
 
-    header = ["weights", "batch", "step, us", "speed-up", "tokens/s", "GB", "logit error"]
+    header = ["weights", "path", "batch", "step, us", "speed-up", "tokens/s", "GB", "logit error"]
     name = Path(setting["model"]).name.removesuffix(".json")
-    method = "compiled, in a CUDA graph" if device == "cuda" else "compiled"
-    title = f"One decode step of {name} ({setting['layers']} layers, random weights; {method})"
-    return Table(title, header, [cells(step) for step in steps], 1)
+    method = ", in a CUDA graph" if device == "cuda" else ""
+    title = f"One decode step of {name} ({setting['layers']} layers, random weights{method})"
+    return Table(title, header, [cells(step) for step in steps], 2)

@@ -1,11 +1,11 @@
 """`thinmm generate`: streams a Hugging Face model's greedy text, and says how fast it came."""
 
 import argparse
+import gc
 import json
 import sys
 from typing import Any
 
-import thinmm
 from thinmm._bench import provenance
 from thinmm._bench.machine import choose_device
 from thinmm._choices import WEIGHTS
@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--compile",
         action=argparse.BooleanOptionalAction,
-        help="use a static cache, torch.compile and a CUDA graph (default: on a GPU)",
+        help="use a static cache, torch.compile and a CUDA graph instead of thinmm's step",
     )
     add("--json", action="store_true", help="print the text and the figures as JSON, at the end")
 
@@ -54,34 +54,43 @@ class _Stream:
         self._printed = max(self._printed, len(text))
 
 
-def run(args: argparse.Namespace) -> int:
-    _measuring.require("torch", "generate")
-    _measuring.require("transformers", "generate")
-    from thinmm._models import generation
-    from thinmm._models.decoder import can_compile
+def _request(args: argparse.Namespace, model: Any, tokenizer: Any) -> Any:
+    from thinmm._bench import decode_text as generation
+    from thinmm._bench.decode_loops import can_compile
 
-    device, log = choose_device(args.device), console(stderr=True)
-    model, tokenizer = generation.load(args.model, device, _measuring.DTYPES[args.dtype])
-    wants_compiling = device == "cuda" if args.compile is None else args.compile
     request = generation.Request(
         prompt=generation.encode(tokenizer, args.prompt, as_chat=not args.raw),
         max_new_tokens=args.max_new_tokens,
         stop_tokens=frozenset() if args.ignore_eos else generation.stop_tokens(model),
         batch=args.batch,
-        compiled=wants_compiling and can_compile(model),
+        compiled=bool(args.compile) and can_compile(model),
         keep_logits=args.compare,
     )
     generation.check_length(model, request)
     if request.compiled:
-        log.print("Compiling first, which takes minutes for a large model.")
-    elif wants_compiling:
-        log.print("This model does not compile over a static cache, so it runs eagerly.")
+        console(stderr=True).print("Compiling first, which takes minutes for a large model.")
+    elif args.compile:
+        console(stderr=True).print("This model does not compile over a static cache.")
+    return request
 
-    runs = {}
+
+def run(args: argparse.Namespace) -> int:
+    _measuring.require("torch", "generate")
+    _measuring.require("transformers", "generate")
+    from thinmm._bench import decode_text as generation
+
+    device, log = choose_device(args.device), console(stderr=True)
+    dtype, runs = _measuring.DTYPES[args.dtype], {}
     if args.compare:
+        model, tokenizer = generation.load(args.model, device, dtype)
+        request = _request(args, model, tokenizer)
         log.print("Running the unchanged model.")
         runs["unchanged"] = generation.generate(model, request, lambda tokens: None)
-    for line in str(thinmm.accelerate(model, args.weights)).split("\n"):
+        del model
+        gc.collect()
+    model, tokenizer = generation.load(args.model, device, dtype, args.weights)
+    request = _request(args, model, tokenizer)
+    for line in str(model.thinmm_report).split("\n"):
         log.print(printable(line), soft_wrap=True)
     stream = _Stream(tokenizer, enabled=not args.json)
     ours = runs[args.weights] = generation.generate(model, request, stream.show)
@@ -119,12 +128,17 @@ def _show(results: dict[str, Any], stream: _Stream) -> None:
     if all(found["peak_gpu_bytes"] for found in runs.values()):
         columns["GPU peak, MB"] = ("peak_gpu_bytes", 1e6)
     rows = [
-        [name, str(len(found["tokens"])), *(figure(found[k], unit) for k, unit in columns.values())]
+        [
+            name,
+            found["path"],
+            str(len(found["tokens"])),
+            *(figure(found[k], unit) for k, unit in columns.values()),
+        ]
         for name, found in runs.items()
     ]
     output.print()
     title = f"{results['provenance']['hardware']}, batch {results['batch']}"
-    print_table(title, ["weights", "tokens", *columns], rows, 1)
+    print_table(title, ["weights", "path", "tokens", *columns], rows, 2)
     if comparison := results.get("comparison"):
         output.print(
             f"Logit error over {comparison['steps_compared']} steps: "

@@ -6,7 +6,7 @@ import pytest
 import thinmm
 import torch
 from small_models import FAMILY, assert_alike, language_model, logits, tokens, with_original
-from thinmm._models.decoder import Decoder
+from thinmm._bench.decode_loops import Decoder
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])

@@ -82,12 +82,13 @@ def test_sampling_processors_stopping_and_streaming(device, models):
     torch.manual_seed(0)
     free = models[0].generate(prompt, **options).sequences
     stop = int(free[1, 9])
+    end = free[1].tolist().index(stop, 6) + 1
     torch.manual_seed(0)
     with steps() as run:
         result = models[0].generate(prompt, eos_token_id=stop, streamer=streamer, **options)
     tokens = result.sequences
     assert run.call_count == len(result.scores) - 1
-    assert torch.equal(tokens[1, :10], free[1, :10]) and not tokens[1, 10:].any()
+    assert torch.equal(tokens[1, :end], free[1, :end]) and not tokens[1, end:].any()
     assert streamed.pop() == "end"
     assert torch.equal(torch.column_stack(streamed), tokens.cpu())
     assert all((scores.isfinite().sum(-1) == 4).all() for scores in result.scores[1:])

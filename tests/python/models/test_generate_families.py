@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import re
 import sys
 
 import pytest
@@ -77,9 +78,7 @@ def test_another_family_gets_the_step_if_it_computes_the_same(kind, family):
 )
 def test_a_family_that_computes_something_else_keeps_its_path(kind, changes, reason):
     model = language_model(kind, **{"hidden_size": 256, "pad_token_id": 0} | changes)
-    with pytest.raises(families.Unfit, match=reason):
-        verdicts.earn_step(model)
-    assert "the ordinary path" in thinmm.accelerate(model).decoding
+    assert re.search(f"the ordinary path: .*({reason})", thinmm.accelerate(model).decoding)
     with steps() as run:
         dictated(model, text("cpu", 1, 7), 4)
     assert not run.called

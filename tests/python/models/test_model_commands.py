@@ -7,6 +7,7 @@ import types
 from unittest import mock
 
 import checkpoints
+import generating_speed
 import numpy as np
 import pytest
 import torch
@@ -55,6 +56,7 @@ def test_json_holds_both_runs_and_their_comparison(device, folder, capsys):
     ours, theirs = results["runs"]["lossless"], results["runs"]["unchanged"]
     assert len(ours["tokens"]) == 5 and ours["tokens_per_second"] > 0
     assert ours["weight_bytes"] < 0.85 * theirs["weight_bytes"]
+    assert (ours["path"], theirs["path"]) == ("step", "eager")
     assert bool(ours["peak_gpu_bytes"]) == (device == "cuda")
     assert 0 < results["comparison"]["relative_logit_error"] < 0.02
 
@@ -73,7 +75,7 @@ def test_a_gpu_replays_compiled_steps_that_give_the_eager_logits(folder, monkeyp
     words = ["generate", folder, "--prompt", "Hi", "--compare", "--max-new-tokens", "6", "--json"]
     graph = torch.cuda.CUDAGraph
     with mock.patch.object(graph, "replay", autospec=True, side_effect=graph.replay) as replays:
-        assert main(words) == 0
+        assert main([*words, "--compile"]) == 0
     assert replays.call_count == 2 * 5
     results = json.loads(capsys.readouterr().out)
     assert results["compiled"] and len(compared) == 2
@@ -120,6 +122,7 @@ def test_decode_times_checks_and_profiles_each_contender(tmp_path, monkeypatch, 
     assert "speed-up" in capsys.readouterr().out
     _, _, theirs, ours = json.loads((tmp_path / "steps.json").read_text())["steps"]
     assert (ours["contender"], ours["batch"], len(ours["turns_us"])) == ("lossless", 2, 2)
+    assert (ours["path"], theirs["path"]) == ("step", "compiled")
     assert ours["speedup"] == theirs["us"] / ours["us"] and 0 < ours["logit_error"] < 0.02
     profile = list(csv.DictReader((tmp_path / "steps.csv").read_text().splitlines()))
     assert {row["contender"] for row in profile if row["name"] == "aten::linear"} == {"baseline"}
@@ -129,7 +132,7 @@ def test_decode_times_checks_and_profiles_each_contender(tmp_path, monkeypatch, 
 def test_a_contender_with_wrong_logits_is_not_timed(wrong):
     def worker(name, logits, eager):
         found = {"logits": logits, "eager_logits": eager}
-        found |= {"weight_bytes": 1, "compile_seconds": 0}
+        found |= {"weight_bytes": 1, "compile_seconds": 0, "path": "step"}
         job = decode.Job(None, "cpu", "bfloat16", 1, name, (1,))
         return types.SimpleNamespace(job=job, answer=lambda: found), 1
 
@@ -150,6 +153,16 @@ def test_a_contender_with_wrong_logits_is_not_timed(wrong):
 def test_options_that_do_not_go_together_are_refused(words, problem, capsys):
     assert main(["bench", *words]) == 1
     assert problem in capsys.readouterr().err
+
+
+def test_the_speed_script_makes_its_two_tables(tmp_path, monkeypatch):
+    monkeypatch.setattr(generating_speed, "NEW_TOKENS", 3)
+    monkeypatch.setattr(generating_speed, "ROUNDS", 1)
+    config_of(num_hidden_layers=1).to_json_file(tmp_path / "small.json")
+    cases = [f"{tmp_path}/small.json:{weights}" for weights in ("plain", "int4")]
+    *_, (calls, steps) = generating_speed.measure(cases, "cpu", [(2, 300)])
+    assert [row[:2] for row in calls.rows] == [["small", "plain"], ["small", "int4"]]
+    assert [row[2:4] for row in steps.rows] == [["1", "256"], ["2", "300"]] * 2
 
 
 def test_the_checkpoint_script_makes_its_three_tables(folder, monkeypatch):

@@ -28,6 +28,8 @@ def install(model: Any, wanted: bool) -> str | None:
 
     try:
         if not wanted:
+            if isinstance(model, loop.Generating):
+                revert(model)
             raise Unfit("fuse is off")
         candidates(model)
         become(model, loop.Generating)
@@ -35,16 +37,8 @@ def install(model: Any, wanted: bool) -> str | None:
         type(model).__module__ = original_class(model).__module__
         family, _ = verdicts.earn_step(model, remember_refusal=False)
     except Unfit as reason:
-        if not wanted:
-            uninstall(model)
         return f"generate takes the ordinary path: {reason}"
     return f"generate takes thinmm's step: its layers compute what {family.name}'s do"
-
-
-def uninstall(model: Any) -> None:
-    loop = sys.modules.get(f"{__name__}.loop")
-    if loop is not None and isinstance(model, loop.Generating):
-        revert(model)
 
 
 def why_no_fast_decode(model: Any) -> str | None:

@@ -43,7 +43,7 @@ def _check_call(model: Any, settings: Any, arguments: dict[str, Any]) -> None:
     check_cache_class(_cache_in(arguments))
     for name in _BYPASSED:
         method = getattr(model._original, name)
-        # Phi-3 only adds the new start of its cache, which `changing_position` knows.
+        # Phi-3 only adds the new start of its cache, which `check_rotation` knows.
         is_known = method is getattr(GenerationMixin, name) or ".phi3." in method.__module__
         if not is_known or name in vars(model):
             raise Unfit(f"it has a {name} of its own")
@@ -89,11 +89,7 @@ class _StandIn:
         positions = positions[:, -1].to(device, torch.long).expand(len(input_ids)).contiguous()
         starts = _left_padding(arguments.get("attention_mask"), length)
         to_come = self._most_tokens - input_ids.shape[1]
-        if (limit := verdicts.changing_position(model)) is not None:
-            reached = length, int(positions.max())
-            is_dynamic = "dynamic" in str(model.model.rotary_emb.rope_type)
-            if max(reached) + to_come > limit and (is_dynamic or min(reached) <= limit):
-                raise Unfit(f"its rotation changes after {limit} tokens, which this call may pass")
+        verdicts.check_rotation(model, length, int(positions.max()), to_come)
         _, described = verdicts.earn_step(model)
         try:
             starts = None if starts is None else starts.to(device)

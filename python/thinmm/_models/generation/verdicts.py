@@ -75,7 +75,7 @@ def _traits(model: Any) -> list[Any]:
     return traits
 
 
-def changing_position(model: Any) -> int | None:
+def _changing_position(model: Any) -> int | None:
     """The length of context past which the model rotates differently, or starts its cache anew."""
     kinds = getattr(model.model.rotary_emb, "rope_type", "default")
     config, limits = model.config, []
@@ -92,9 +92,18 @@ def changing_position(model: Any) -> int | None:
     return min(limits, default=None)
 
 
+def check_rotation(model: Any, length: int, position: int, to_come: int) -> None:
+    """Refuses steps, after a prompt of this length, during which the rotation would change."""
+    limit = _changing_position(model)
+    if limit is None or max(length, position) + to_come <= limit:
+        return
+    if min(length, position) <= limit or "dynamic" in str(model.model.rotary_emb.rope_type):
+        raise Unfit(f"its rotation changes after {limit} tokens, which this call may pass")
+
+
 def _last_position(model: Any) -> int:
     """The furthest at which the frequencies that the model has now are in force."""
-    limit, rotary = changing_position(model), model.model.rotary_emb
+    limit, rotary = _changing_position(model), model.model.rotary_emb
     if limit is None:
         return int(getattr(model.config, "max_position_embeddings", 2048) - 1)
     pairs = [

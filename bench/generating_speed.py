@@ -1,0 +1,136 @@
+"""Times `model.generate` and thinmm's step on a model's geometry, with random weights.
+
+A case is CONFIG:WEIGHTS, or CONFIG:WEIGHTS:EXPERTS to give the experts a format of their own.
+"""
+
+import argparse
+import gc
+import statistics
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import figures
+import thinmm
+import torch
+from thinmm._bench.decode_job import CACHE_TOKENS
+from thinmm._bench.decode_loops import Decoder, StepDecoder, random_model, turn_us
+from thinmm._bench.machine import choose_device
+from thinmm._bench.model_shapes import load_config
+from thinmm._bench.tables import Table
+
+PROMPT_TOKENS = NEW_TOKENS = 128
+ROUNDS = 3
+SAMPLING = {"do_sample": True, "temperature": 0.7, "top_p": 0.9}
+
+
+class Clock:
+    """A stopping criterion that never stops, and notes when the first token has been computed."""
+
+    def __init__(self) -> None:
+        self.first = 0.0
+
+    def __call__(self, tokens: torch.Tensor, scores: Any) -> bool:
+        if not self.first:
+            tokens.cpu()
+            self.first = time.perf_counter()
+        return False
+
+
+def call_ms(model: Any, prompt: torch.Tensor, new: int, **options: Any) -> tuple[float, float]:
+    """The times from the call to its first token, and to its end."""
+    clock, start = Clock(), time.perf_counter()
+    tokens = model.generate(prompt, max_new_tokens=new, stopping_criteria=[clock], **options).cpu()
+    assert tokens.shape[1] == PROMPT_TOKENS + new
+    return 1e3 * (clock.first - start), 1e3 * (time.perf_counter() - start)
+
+
+def first_token_ms(model: Any, prompt: torch.Tensor) -> float:
+    return statistics.median(call_ms(model, prompt, 1)[0] for _ in range(2 * ROUNDS + 1))
+
+
+def call_cells(model: Any, prompt: torch.Tensor) -> list[str]:
+    first_call = call_ms(model, prompt, NEW_TOKENS)[1]
+    greedy = [call_ms(model, prompt, NEW_TOKENS) for _ in range(ROUNDS)]
+    sampled = [call_ms(model, prompt, NEW_TOKENS, **SAMPLING) for _ in range(ROUNDS)]
+    each = [
+        statistics.median(end - first for first, end in calls) / (NEW_TOKENS - 1)
+        for calls in (greedy, sampled)
+    ]
+    whole = statistics.median(end for _, end in greedy)
+    return [f"{ms:.2f}" for ms in (*each, whole / NEW_TOKENS)] + [f"{first_call - whole:.0f}"]
+
+
+def logit_error(model: Any, prompt: torch.Tensor) -> float:
+    """Of the step against the model's own layers, at the median of a few tokens."""
+    found = []
+    for decoder in (StepDecoder(model, 1, PROMPT_TOKENS), Decoder(model, 1)):
+        decoder.prefill(prompt[:, :-3])
+        steps = []
+        for token in prompt[0, -3:]:
+            decoder.tokens.fill_(token)
+            steps.append(decoder.step()[0].to(torch.float32, copy=True))
+        found.append(torch.stack(steps))
+    return float(((found[0] - found[1]).norm(dim=1) / found[1].norm(dim=1)).median())
+
+
+def accelerate(model: Any, weights: str, experts: str | None = None) -> None:
+    if experts:
+        for layer in model.model.layers:
+            thinmm.accelerate(layer.mlp, experts)
+    report = thinmm.accelerate(model, weights, skip=["experts"] if experts else [])
+    if "thinmm's step" not in str(report.decoding):
+        raise SystemExit(report.decoding)
+
+
+@torch.no_grad()
+def measure(
+    cases: list[str], device: str, shapes: list[tuple[int, int]]
+) -> Iterator[tuple[Table, Table]]:
+    """Yields both tables after each case."""
+    header = ["greedy", "sampled", "with prompt", "first call adds", "first token", "unchanged"]
+    title = f"generate in ms, for {NEW_TOKENS} tokens after {PROMPT_TOKENS}"
+    calls = Table(title, ["model", "weights", *header], [], 2)
+    header = ["model", "weights", "batch", "cached tokens", "step, us", "logit error"]
+    steps = Table("One step", header, [], 2)
+    for case in cases:
+        path, *formats = case.split(":")
+        names = [Path(path).stem, ", experts ".join(formats)]
+        model = random_model(load_config(path), device, "bfloat16")
+        model.generation_config.eos_token_id = None
+        prompt = torch.randint(model.config.vocab_size, (1, PROMPT_TOKENS), device=device)
+        unchanged = first_token_ms(model, prompt)
+        accelerate(model, *formats)
+        cells = [*call_cells(model, prompt), f"{first_token_ms(model, prompt):.1f}"]
+        calls.rows.append([*names, *cells, f"{unchanged:.1f}"])
+        deviation = f"{logit_error(model, prompt):.4f}"
+        for batch, length in [(1, CACHE_TOKENS), *shapes]:
+            step = StepDecoder(model, batch, length + 1).step_at(length)
+            us = statistics.median(turn_us(step, device) for _ in range(ROUNDS))
+            steps.rows.append([*names, str(batch), f"{length:,}", f"{us:,.0f}", deviation])
+            deviation = ""
+        yield calls, steps
+        del model, step
+        gc.collect()
+
+
+def main() -> None:
+    def shape(text: str) -> tuple[int, int]:
+        batch, length = text.split("x")
+        return int(batch), int(length)
+
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="+", metavar="CASE")
+    parser.add_argument("--also", nargs="+", type=shape, default=[], metavar="BATCHxTOKENS")
+    parser.add_argument("--steps-json", type=Path, help="as --json, for the table of steps")
+    figures.add_arguments(parser)
+    args = parser.parse_args()
+    device = choose_device(args.device)
+    for calls, steps in measure(args.cases, device, args.also):
+        figures.publish(calls, device, args.json)
+        figures.publish(steps, device, args.steps_json)
+
+
+if __name__ == "__main__":
+    main()
