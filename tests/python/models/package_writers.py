@@ -3,6 +3,7 @@
 import pytest
 import torch
 from small_models import tokens
+from stored_formats import write_gpt_oss
 
 
 @torch.no_grad()
@@ -62,11 +63,13 @@ def write_mlx(model, folder, group_size, bits, mode):
     utils = pytest.importorskip("mlx_lm.utils")
     import mlx.core as mx
 
-    model.save_pretrained(folder / "original")
     older_keys = {"rope_theta": model.config.rope_parameters["rope_theta"]}  # mlx-lm reads these.
     older_keys["num_experts"] = getattr(model.config, "num_local_experts", None)
     if model.config.model_type == "gpt_oss":
         older_keys["rope_scaling"] = model.config.rope_parameters
+        write_gpt_oss(folder / "original", model)
+    else:
+        model.save_pretrained(folder / "original")
     theirs, config = utils.load_model(folder / "original", model_config=older_keys)
     theirs, config = utils.quantize_model(theirs, config, group_size, bits, mode=mode)
     del config["num_experts"]

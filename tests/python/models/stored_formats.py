@@ -11,11 +11,12 @@ from safetensors.torch import load_file, save_file
 from small_models import language_model
 
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
-EXPERTS = {"num_experts_per_tok": 2, "num_hidden_layers": 1}
+# Each token takes every expert, so that no near tie in a router decides a test.
+EXPERTS = {"num_experts_per_tok": 3, "num_local_experts": 3}
 SIZES = {
-    "mixtral": EXPERTS | {"num_local_experts": 3, "intermediate_size": 128},
-    "qwen3_moe": EXPERTS | {"num_experts": 11, "moe_intermediate_size": 128},
-    "gpt_oss": EXPERTS | {"num_local_experts": 3, "intermediate_size": 256},
+    "mixtral": EXPERTS | {"intermediate_size": 128},
+    "qwen3_moe": EXPERTS | {"moe_intermediate_size": 128},
+    "gpt_oss": EXPERTS | {"intermediate_size": 256},
 }
 
 
@@ -103,6 +104,10 @@ def compressed(**weights):
 
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 64, "sym": False}
 FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic"}
+GPT_OSS = {
+    "quant_method": "mxfp4",
+    "modules_to_not_convert": ["model.layers.*.self_attn", "model.layers.*.mlp.router", "lm_head"],
+}
 FORMATS = {
     "gptq-v1": (gptq, GPTQ),
     "gptq-v1-borrows": (
@@ -165,3 +170,19 @@ def write_checkpoint(folder, encode, settings, model=None, chosen=is_projection)
     edit_config(folder, quantization_config=settings)
     edit_tensors(folder / "exact", lambda tensors: tensors.update(exact))
     return type(model).from_pretrained(folder / "exact", dtype=torch.float32)
+
+
+def write_gpt_oss(folder, model):
+    """Returns the exact values of each stack of experts, as [E, N, K]."""
+    values = {}
+
+    def quantize(tensors):
+        for key in [key for key in tensors if key.endswith("_proj")]:
+            stored, values[key] = mxfp4(*tensors.pop(key).mT.shape)
+            tensors[f"{key}_blocks"] = stored["weight_packed"].unflatten(-1, (-1, 16))
+            tensors[f"{key}_scales"] = stored["weight_scale"]
+
+    model.save_pretrained(folder)
+    edit_tensors(folder, quantize)
+    edit_config(folder, quantization_config=GPT_OSS)
+    return values

@@ -66,7 +66,7 @@ def test_weights_are_rounded_as_accelerate_rounds_them_and_saved_unchanged(
     "name", sorted(FORMATS.keys() - {"gptq-act-order", "mlx", "gptq-v1-borrows"})
 )
 def test_saved_codes_load_again_with_the_same_values(name, tmp_path):
-    exact = write_checkpoint(tmp_path, *FORMATS[name], small_model("qwen3_moe", num_experts=3))
+    exact = write_checkpoint(tmp_path, *FORMATS[name], small_model("qwen3_moe"))
     thinmm.load(tmp_path, device="cpu").save_pretrained(tmp_path)  # Over the files that it read.
     settings = json.loads((tmp_path / "config.json").read_text())["quantization_config"]
     assert settings["quant_method"] == "compressed-tensors"

@@ -8,16 +8,17 @@ import torch
 from checkpoint_reference import QUANTIZED, assert_logits, assert_same_weights, exact_values
 from stored_formats import (
     FORMATS,
+    GPT_OSS,
     GPTQ,
     edit_config,
     edit_tensors,
     gptq,
     is_projection,
     mlx_affine,
-    mxfp4,
     nibble_pairs,
     small_model,
     write_checkpoint,
+    write_gpt_oss,
 )
 from thinmm._models.checkpoints.format import Stored
 from thinmm._models.checkpoints.formats import format_of
@@ -56,6 +57,12 @@ def test_experts_keep_their_values(kind, name, device, tmp_path):
     assert any("experts" in layer for layer in changed)
 
 
+def test_expert_10_comes_after_expert_9(tmp_path):
+    original = small_model("qwen3_moe", num_local_experts=11, hidden_size=128)
+    exact = write_checkpoint(tmp_path, *FORMATS["fp8-tensor"], original)
+    assert_same_weights(thinmm.load(tmp_path, device="cpu"), exact)
+
+
 def test_layers_with_one_activation_order_fuse_and_each_expert_has_its_own(device, tmp_path):
     def share_orders(tensors):
         for key in [key for key in tensors if key.endswith("g_idx")]:
@@ -75,18 +82,7 @@ def test_layers_with_one_activation_order_fuse_and_each_expert_has_its_own(devic
 
 def test_gpt_oss_as_it_ships(device, tmp_path):
     """Its square down_proj would hide a missing transposition from any check of shapes."""
-    values = {}
-
-    def quantize(tensors):
-        for key in [key for key in tensors if key.endswith("_proj")]:
-            stored, values[key] = mxfp4(*tensors.pop(key).mT.shape)
-            tensors[f"{key}_blocks"] = stored["weight_packed"].unflatten(-1, (-1, 16))
-            tensors[f"{key}_scales"] = stored["weight_scale"]
-
-    small_model("gpt_oss").save_pretrained(tmp_path)
-    edit_tensors(tmp_path, quantize)
-    plain = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "lm_head"]
-    settings = {"quant_method": "mxfp4", "modules_to_not_convert": plain}
+    values, settings = write_gpt_oss(tmp_path, small_model("gpt_oss")), GPT_OSS
     edit_config(tmp_path, quantization_config=settings | {"dequantize": True})
     theirs = AutoModelForCausalLM.from_pretrained(tmp_path)
     edit_config(tmp_path, quantization_config=settings, dtype=None)

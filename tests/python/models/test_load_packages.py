@@ -71,17 +71,16 @@ def test_mlx(mode, bits, group, tied, tmp_path):
 
 @pytest.mark.parametrize("kind", ["mixtral", "qwen3_moe", "gpt_oss"])
 def test_mlx_experts(kind, tmp_path):
-    """Each token takes every expert, so that no near tie in the router decides the test."""
-    changes = {
-        "num_experts_per_tok": 3,
-        "num_experts" if "qwen" in kind else "num_local_experts": 3,
-    }
-    changes["num_hidden_layers"] = 2  # mlx-lm's gpt-oss needs a layer of each kind.
-    _, wanted = write_mlx(small_model(kind, **changes), tmp_path, 64, 8, "affine")
+    original = small_model(
+        kind, num_hidden_layers=2 if kind == "gpt_oss" else 1
+    )  # One of each type.
+    _, wanted = write_mlx(original, tmp_path, 64, 8, "affine")
     model = thinmm.load(tmp_path, device="cpu")
     assert_logits(model, wanted)
     changed = model.thinmm_report.changed
-    assert {changed[name] for name in changed if "experts" in name} == {"int8"}
+    assert {changed[name] for name in changed if "experts" in name} == {
+        "mxfp4" if kind == "gpt_oss" else "int8"
+    }
 
 
 @pytest.mark.parametrize(
