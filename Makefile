@@ -2,7 +2,7 @@
 #
 #   make run        the quick benchmark; ARGS goes to `thinmm bench`
 #   make test       the C and Python tests; ARGS goes to pytest
-#   make lint       clang-format, clang-tidy, ruff and mypy
+#   make lint       clang-format, clang-tidy, ruff, import-linter and mypy
 #   make sanitize   the C tests and a short fuzzing run, under ASan and UBSan
 #   make fuzz       each fuzzer for FUZZ_SECONDS
 #   make portable   from x86 Linux: tests other x86 levels and Arm Linux, and builds for macOS
@@ -12,7 +12,11 @@
 #   make interface  records the public interface in tests/interface.txt
 #   make gpu        on a GPU host with no network: gpu-test, gpu-sanitize and gpu-bench
 
-CUDA ?= AUTO
+# Kernels take minutes to compile, so only this machine's GPUs get any, unless CUDA=ON asks.
+GPUS := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | \
+    awk '$$1 + 0 >= 8 { print $$1 * 10 }' | sort -u | paste -sd';' -)
+CUDA ?= $(if $(GPUS),AUTO,OFF)
+ARCHITECTURES ?= $(or $(GPUS),80;90;100;120)
 WERROR ?= OFF
 FUZZ_SECONDS ?= 600
 GPU_PYTHON ?= python3
@@ -22,13 +26,14 @@ BIN := $(CURDIR)/.venv/bin
 PYTHON := PYTHONPATH=python '$(BIN)/python'
 WITH_VENV := PATH='$(BIN)':"$$PATH"
 SETUP := tools/setup.sh
-CONFIGURE := cmake -S . -G Ninja --log-level=WARNING -DTHINMM_TESTS=ON -DTHINMM_WERROR=$(WERROR)
+CONFIGURE := cmake -S . -G Ninja --log-level=WARNING -DTHINMM_TESTS=ON -DTHINMM_WERROR=$(WERROR) \
+    '-DTHINMM_CUDA_ARCHITECTURES=$(ARCHITECTURES)'
 CTEST := ctest --output-on-failure --no-tests=error --timeout 600
 SANITIZE_GPU := compute-sanitizer --error-exitcode 1
 C_FILES = $(shell find include src python tests tools examples bench -regex '.*\.\(c\|h\|cc\|cu\|cuh\)' 2>/dev/null)
 
 .PHONY: run test lint format docs interface build sanitize sanitize-build fuzz packages clean \
-        lint-format lint-ruff lint-mypy lint-tidy \
+        lint-format lint-ruff lint-imports lint-mypy lint-tidy \
         portable portable-x86 portable-arm portable-macos \
         engines engine-sglang engine-vllm gpu gpu-build gpu-test gpu-sanitize gpu-bench
 .NOTPARALLEL:
@@ -41,7 +46,7 @@ test: .venv/test.stamp build
 	$(WITH_VENV) $(CTEST) --test-dir build/release
 	$(WITH_VENV):"$$(echo '$(CURDIR)'/.venv/lib/*/site-packages/nvidia/cu13/bin)" $(PYTHON) -m pytest $(ARGS)
 
-lint: lint-format lint-ruff lint-mypy lint-tidy
+lint: lint-format lint-ruff lint-imports lint-mypy lint-tidy
 
 lint-format: .venv/lint.stamp
 	'$(BIN)/clang-format' --dry-run --Werror --ferror-limit=1 $(C_FILES)
@@ -49,6 +54,9 @@ lint-format: .venv/lint.stamp
 lint-ruff: .venv/lint.stamp
 	'$(BIN)/ruff' check
 	'$(BIN)/ruff' format --check
+
+lint-imports: .venv/lint.stamp
+	PYTHONPATH=python '$(BIN)/lint-imports' --no-cache
 
 lint-mypy: .venv/test.stamp .venv/lint.stamp
 	'$(BIN)/mypy'
@@ -92,7 +100,8 @@ fuzz: sanitize-build
 
 packages: .venv/test.stamp build
 	$(SETUP) system git pkg-config python3-venv
-	$(WITH_VENV) THINMM_CUDA=$(CUDA) THINMM_WERROR=$(WERROR) python -m pytest tests/packages $(ARGS)
+	$(WITH_VENV) THINMM_CUDA=$(CUDA) THINMM_WERROR=$(WERROR) \
+	    THINMM_CUDA_ARCHITECTURES='$(ARCHITECTURES)' python -m pytest tests/packages $(ARGS)
 
 engines: engine-sglang engine-vllm
 

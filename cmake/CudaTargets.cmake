@@ -1,9 +1,10 @@
 # Turns THINMM_CUDA_ARCHITECTURES into nvcc's options, `portable_targets`.
 #
 # Machine code for X.0 serves every X.y GPU. From 9.0 on, all of it is assembled from the same PTX,
-# which is also what a later GPU compiles for itself.
-set(THINMM_CUDA_ARCHITECTURES "80-real;90;100-real;120-real" CACHE STRING
-    "GPUs to build for: N for machine code and PTX, N-real or N-virtual for one of them")
+# which is also what a later GPU compiles for itself. No older PTX is ever kept: a GPU that has
+# dependent launch could load it, and it lacks the wait.
+set(THINMM_CUDA_ARCHITECTURES "80;90;100;120" CACHE STRING
+    "GPUs to build for: N, or N-real or N-virtual for its machine code or its PTX alone")
 
 set(virtual_targets)
 foreach(entry ${THINMM_CUDA_ARCHITECTURES})
@@ -21,6 +22,9 @@ foreach(entry ${THINMM_CUDA_ARCHITECTURES})
   # An nvcc from before Blackwell leaves it to the PTX.
   if(number GREATER 90 AND CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.8)
     set(kind -virtual)
+  endif()
+  if(number LESS 90)
+    set(kind -real)
   endif()
   if(NOT kind STREQUAL "-virtual")
     list(APPEND code_of_${virtual} sm_${number})

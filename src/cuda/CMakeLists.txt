@@ -46,6 +46,9 @@ file(GLOB_RECURSE host_code CONFIGURE_DEPENDS *.c)
 list(REMOVE_ITEM host_code ${plans})
 target_sources(thinmm PRIVATE ${host_code})
 target_compile_definitions(thinmm PRIVATE TMM_WITH_CUDA)
+list(JOIN THINMM_CUDA_ARCHITECTURES " " built)
+set_property(SOURCE runtime/runtime.c TARGET_DIRECTORY thinmm
+             PROPERTY COMPILE_DEFINITIONS "TMM_CUDA_ARCHITECTURES=\"${built}\"")
 target_link_libraries(thinmm PUBLIC CUDA::cudart_static)
 
 if(THINMM_TESTS)

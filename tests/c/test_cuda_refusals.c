@@ -18,6 +18,7 @@ int main(void) {
 enum { TURING, HOPPER, GPU_COUNT };
 
 static cudaError_t driver_state;
+static cudaError_t device_state = cudaErrorMemoryAllocation;
 static bool driver_has_functions;
 
 cudaError_t STAND_IN(cudaGetDeviceCount)(int *count) {
@@ -37,6 +38,12 @@ cudaError_t STAND_IN(cudaGetDeviceProperties)(struct cudaDeviceProp *device, int
     return cudaSuccess;
 }
 
+cudaError_t STAND_IN(cudaDeviceGetAttribute)(int *value, enum cudaDeviceAttr which, int index) {
+    (void)which, (void)index;
+    *value = 0;
+    return cudaSuccess;
+}
+
 static CUresult no_context(CUcontext *context) {
     *context = NULL;
     return CUDA_SUCCESS;
@@ -52,7 +59,7 @@ cudaError_t STAND_IN(cudaGetDriverEntryPointByVersion)(
 
 cudaError_t STAND_IN(cudaSetDevice)(int index) {
     (void)index;
-    return cudaErrorMemoryAllocation;
+    return device_state;
 }
 
 static tmm_status multiply_on(tmm_device device, tmm_error *err) {
@@ -94,6 +101,10 @@ int main(void) {
     check_refused(GPU_COUNT, TMM_E_CUDA_DEVICE_INDEX, "2");
     check_refused(TURING, TMM_E_GPU_TOO_OLD, "Stand-in is sm_75");
     check_refused(HOPPER, TMM_E_CUDA_FAILED, "out of memory");
+    device_state = cudaErrorUnsupportedPtxVersion;
+    check_refused(HOPPER, TMM_E_PTX_NOT_COMPILED, cudaGetErrorString(device_state));
+    device_state = cudaErrorNoKernelImageForDevice;
+    check_refused(HOPPER, TMM_E_GPU_NOT_BUILT, "THINMM_CUDA_ARCHITECTURES");
     return 0;
 }
 #endif

@@ -4,6 +4,10 @@
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "cuda/plan/rates.h"
 
 enum { OLDEST_CAPABILITY = 80, FIRST_WITH_DEPENDENT_LAUNCH = 90 };
 
@@ -15,6 +19,13 @@ tmm_status tmm_cuda_check(cudaError_t result, const char *action, tmm_error *err
         return TMM_FAIL(err, CUDA_DRIVER, cudaGetErrorString(result),
                         (int64_t)CUDART_VERSION / 1000);
     }
+    if (result == cudaErrorUnsupportedPtxVersion || result == cudaErrorJitCompilerNotFound ||
+        result == cudaErrorJitCompilationDisabled || result == cudaErrorInvalidPtx) {
+        return TMM_FAIL(err, PTX_NOT_COMPILED, cudaGetErrorString(result),
+                        (int64_t)CUDART_VERSION / 1000, (int64_t)CUDART_VERSION % 1000 / 10);
+    }
+    if (result == cudaErrorNoKernelImageForDevice)
+        return TMM_FAIL(err, GPU_NOT_BUILT, TMM_CUDA_ARCHITECTURES);
     return TMM_FAIL(err, CUDA_FAILED, action, cudaGetErrorString(result));
 }
 
@@ -41,6 +52,18 @@ static tmm_status find_in_driver(const char *name, void **function, tmm_error *e
         "find a driver function", err);
 }
 
+/* So that the paths of other GPUs can be tested and timed on Hopper. */
+static tmm_status imitate_if_asked(tmm_device_info *info, tmm_error *err) {
+    const char *wanted = getenv("THINMM_GPU_PATH");
+    if (!wanted || !*wanted) return TMM_OK;
+    const bool ampere = strcmp(wanted, "ampere") == 0;
+    if (!ampere && (strcmp(wanted, "tma") != 0 || info->capability < FIRST_WITH_DEPENDENT_LAUNCH))
+        return TMM_FAIL(err, OPTION_VALUE, "THINMM_GPU_PATH", wanted,
+                        "ampere or, on a GPU with TMA, tma");
+    if (info->capability >= OLDEST_CAPABILITY) *info = tmm_cuda_imitation(*info, ampere);
+    return TMM_OK;
+}
+
 static tmm_status look_up(int32_t index, tmm_error *err) {
     if (atomic_load(&described[index])) return TMM_OK;
     struct cudaDeviceProp device;
@@ -54,6 +77,13 @@ static tmm_status look_up(int32_t index, tmm_error *err) {
                               .shared_bytes_per_block = (int32_t)device.sharedMemPerBlockOptin,
                               .shared_bytes_per_core = (int32_t)device.sharedMemPerMultiprocessor,
                               .cache_bytes = device.l2CacheSize};
+    int kilohertz = 0;
+    if (cudaDeviceGetAttribute(&kilohertz, cudaDevAttrMemoryClockRate, index) != cudaSuccess)
+        (void)cudaGetLastError(); /* The plan then goes by the number of multiprocessors. */
+    /* Two transfers a cycle. */
+    info->reserved[TMM_INFO_PEAK_BYTES_A_MICROSECOND] =
+        (int64_t)kilohertz * device.memoryBusWidth / 4000;
+    TMM_TRY(imitate_if_asked(info, err));
     (void)snprintf(info->name, sizeof info->name, "%.*s", (int)sizeof info->name - 1, device.name);
     (void)snprintf(info->isa, sizeof info->isa, "sm_%d", info->capability);
     atomic_store(&described[index], true);
@@ -100,7 +130,8 @@ tmm_status tmm_cuda_prepare_kernel(const void *kernel, const tmm_device_info *in
                                    tmm_error *err) {
     struct cudaFuncAttributes loaded;
     TMM_TRY(tmm_cuda_check(cudaFuncGetAttributes(&loaded, kernel), "load a kernel", err));
-    const int dynamic_bytes = info->shared_bytes_per_block - (int)loaded.sharedSizeBytes;
+    const int dynamic_bytes =
+        descriptions[info->device.index].shared_bytes_per_block - (int)loaded.sharedSizeBytes;
     TMM_TRY(tmm_cuda_check(
         cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, dynamic_bytes),
         "load a kernel", err));
