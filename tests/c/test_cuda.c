@@ -2,6 +2,7 @@
  *
  * `test_cuda SHAPE PATTERN` runs one shape, on the tactics whose names match: racecheck is slow. */
 #include <regex.h>
+#include <stdbool.h>
 #include <string.h>
 
 #include "check.h"
@@ -20,14 +21,38 @@ int main(void) {
 static const tmm_device cpu = {TMM_CPU, 0};
 static const tmm_device gpu = {TMM_CUDA, 0};
 static tmm_error err;
+static int wrong;
 
 #define CHECK_OK(call) CHECK((call) == TMM_OK || (puts(err.message), 0))
 
-typedef enum storage { ROWS, COLUMNS, TILED, LOSSLESS, FP8, FP8_BLOCKS, STORAGES } storage;
+/* One for each way in which the kernels read a weight. */
+typedef struct storage {
+    const char *name;
+    tmm_format format;
+    tmm_dtype codes, scale; /* None for 16-bit values, and for scales of x's dtype. */
+    int64_t group;          /* Columns, or -1 for a whole row. */
+    tmm_zero zero;
+} storage;
+
+static const storage storages[] = {
+    {.name = "rows"},
+    {.name = "columns"},
+    {.name = "tiled", .format = TMM_FORMAT_TILED},
+    {.name = "lossless", .format = TMM_FORMAT_LOSSLESS},
+    {"fp8", TMM_FORMAT_FP8, TMM_F8_E4M3FN, TMM_F32, -1, TMM_ZERO_FIXED},
+    {"fp8 blocks", TMM_FORMAT_FP8, TMM_F8_E4M3FN, TMM_F32, TMM_SCALE_BLOCK, TMM_ZERO_FIXED},
+    {"int4", TMM_FORMAT_INT4, TMM_U8, TMM_DTYPE_NONE, 128, TMM_ZERO_INTEGER},
+    {"int4 by 32", TMM_FORMAT_INT4, TMM_U8, TMM_DTYPE_NONE, 32, TMM_ZERO_OFFSET},
+    {"int4 by 96", TMM_FORMAT_INT4, TMM_U8, TMM_F32, 96, TMM_ZERO_FIXED},
+    {"int8", TMM_FORMAT_INT8, TMM_I8, TMM_DTYPE_NONE, -1, TMM_ZERO_FIXED},
+    {"int8 by 64", TMM_FORMAT_INT8, TMM_U8, TMM_F32, 64, TMM_ZERO_INTEGER},
+    {"mxfp4", TMM_FORMAT_MXFP4, TMM_U8, TMM_F8_E8M0FNU, 32, TMM_ZERO_FIXED},
+    {"nvfp4", TMM_FORMAT_NVFP4, TMM_U8, TMM_F8_E4M3FN, 16, TMM_ZERO_FIXED},
+};
 
 typedef struct shape {
     int64_t m, n, k;
-    int gate;
+    tmm_gate gate;
 } shape;
 
 /* One matrix, in both memories. */
@@ -54,10 +79,19 @@ static void fill(void *data, tmm_dtype dtype, int64_t count) {
             ((float *)data)[i] = f32[pick];
         } else if (dtype == TMM_F8_E4M3FN) {
             ((uint8_t *)data)[i] = e4m3[pick];
+        } else if (dtype == TMM_F8_E8M0FNU) {
+            ((uint8_t *)data)[i] = (uint8_t)(125 + pick);
+        } else if (dtype == TMM_U8 || dtype == TMM_I8) {
+            ((uint8_t *)data)[i] = (uint8_t)next_random();
         } else {
             ((uint16_t *)data)[i] = dtype == TMM_BF16 ? bf16[pick] : f16[pick];
         }
     }
+}
+
+static void upload(const twin *t) {
+    CHECK(cudaMemcpy(t->device.data, t->host.data, t->bytes, cudaMemcpyHostToDevice) ==
+          cudaSuccess);
 }
 
 static twin random_twin(tmm_dtype dtype, int64_t rows, int64_t columns) {
@@ -67,7 +101,7 @@ static twin random_twin(tmm_dtype dtype, int64_t rows, int64_t columns) {
     t.host.data = malloc(t.bytes);
     CHECK(t.host.data && cudaMalloc(&t.device.data, t.bytes) == cudaSuccess);
     fill(t.host.data, dtype, rows * columns);
-    CHECK(cudaMemcpy(t.device.data, t.host.data, t.bytes, cudaMemcpyHostToDevice) == cudaSuccess);
+    upload(&t);
     return t;
 }
 
@@ -98,50 +132,79 @@ static void *allocate(tmm_device device, int64_t bytes) {
     return memory;
 }
 
-static tmm_packed pack(const tmm_tensor *weight, tmm_format format, const tmm_tensor *scale) {
+static tmm_weight pack(const tmm_tensor *weight, tmm_pack_options options) {
     static void *workspace;
     if (!workspace) workspace = allocate(gpu, TMM_PACK_WORKSPACE_BYTES);
-    const tmm_pack_options options = {
-        .struct_size = sizeof options, .format = format, .scale = scale, .workspace = workspace};
-    tmm_packed packed;
-    CHECK_OK(tmm_pack_plan(&packed, weight, &options, &err));
+    options.struct_size = sizeof options;
+    options.workspace = workspace;
+    tmm_weight packed = {.struct_size = sizeof packed};
+    CHECK_OK(tmm_weight_plan(&packed, weight, &options, &err));
     packed.data = allocate(weight->device, packed.nbytes);
-    CHECK_OK(tmm_pack(&packed, weight, &options, &err));
+    CHECK_OK(tmm_weight_pack(&packed, weight, &options, &err));
     return packed;
 }
 
-static void check_round_trip(const twin *weight, const tmm_packed *packed) {
+static void check_round_trip(const twin *weight, const tmm_weight *packed) {
     CHECK(cudaMemset(weight->device.data, 0xFF, weight->bytes) == cudaSuccess);
-    CHECK_OK(tmm_unpack(&weight->device, packed, NULL, NULL, &err));
+    CHECK_OK(tmm_weight_unpack(&weight->device, packed, NULL, NULL, &err));
     CHECK(twins_agree(weight));
 }
 
+static bool has_nibbles(const storage *stored) {
+    return stored->codes == TMM_U8 && stored->format != TMM_FORMAT_INT8;
+}
+
+static tmm_pack_options pack_options(const storage *stored, int64_t k, const tmm_tensor *scale,
+                                     const tmm_tensor *zero) {
+    const bool integers = stored->format == TMM_FORMAT_INT4 || stored->format == TMM_FORMAT_INT8;
+    return (tmm_pack_options){.format = stored->format,
+                              .scale = stored->codes ? scale : NULL,
+                              .zero = stored->zero == TMM_ZERO_INTEGER ? zero : NULL,
+                              .offset = stored->zero == TMM_ZERO_OFFSET ? zero : NULL,
+                              .group_size = integers ? stored->group : 0,
+                              .k = has_nibbles(stored) ? k : 0};
+}
+
+static twin random_weight(const storage *stored, tmm_dtype dtype, shape s) {
+    if (!has_nibbles(stored)) return random_twin(stored->codes ? stored->codes : dtype, s.n, s.k);
+    const twin codes = random_twin(TMM_U8, s.n, (s.k + 1) / 2);
+    for (int64_t row = 1; s.k % 2 && row <= s.n; row++) /* The spare nibble comes back as 0. */
+        ((uint8_t *)codes.host.data)[row * (s.k + 1) / 2 - 1] &= 15;
+    upload(&codes);
+    return codes;
+}
+
 static tmm_status multiply(const tmm_tensor *out, const tmm_tensor *x, tmm_tensor weight,
-                           const tmm_packed *packed, storage stored,
+                           const tmm_weight *packed, const storage *stored,
                            const tmm_gemm_options *options) {
-    if (stored >= TILED) return tmm_linear_packed(out, x, packed, options, &err);
-    if (stored == COLUMNS) weight.strides[0] = 1, weight.strides[1] = weight.shape[0];
+    if (stored->format) return tmm_linear_weight(out, x, packed, options, &err);
+    if (strcmp(stored->name, "columns") == 0)
+        weight.strides[0] = 1, weight.strides[1] = weight.shape[0];
     return tmm_linear(out, x, &weight, options, &err);
 }
 
-static int check_tactics(shape s, storage stored, tmm_dtype dtype, tmm_dtype out_dtype,
+static int check_tactics(shape s, const storage *stored, tmm_dtype dtype, tmm_dtype out_dtype,
                          const regex_t *wanted) {
-    const int blocks = stored == FP8_BLOCKS;
+    const bool blocks = stored->format == TMM_FORMAT_FP8 && stored->group > 0;
+    const int64_t groups = stored->group > 0 ? (s.k + stored->group - 1) / stored->group : 1;
     const twin x = random_twin(dtype, s.m, s.k);
-    const twin weight = random_twin(stored >= FP8 ? TMM_F8_E4M3FN : dtype, s.n, s.k);
-    const twin scale =
-        random_twin(TMM_F32, blocks ? (s.n + 127) / 128 : s.n, blocks ? (s.k + 127) / 128 : 1);
+    const twin weight = random_weight(stored, dtype, s);
+    const twin scale = random_twin(stored->scale ? stored->scale : dtype,
+                                   blocks ? (s.n + 127) / 128 : s.n, groups);
+    const twin zero = random_twin(
+        stored->zero == TMM_ZERO_INTEGER ? stored->codes : scale.host.dtype, s.n, groups);
+    for (size_t i = 0; stored->zero == TMM_ZERO_INTEGER && has_nibbles(stored) && i < zero.bytes;
+         i++)
+        ((uint8_t *)zero.host.data)[i] %= 17;
+    upload(&zero);
     const twin bias = random_twin(dtype, 1, s.n);
     const twin residual = random_twin(dtype, s.m, s.gate ? s.n / 2 : s.n);
     const twin out = random_twin(out_dtype, s.m, s.gate ? s.n / 2 : s.n);
-    tmm_packed on_host = {0};
-    tmm_packed on_device = {0};
-    if (stored >= TILED) {
-        const tmm_format format = stored >= FP8     ? TMM_FORMAT_FP8
-                                  : stored == TILED ? TMM_FORMAT_TILED
-                                                    : TMM_FORMAT_LOSSLESS;
-        on_host = pack(&weight.host, format, stored >= FP8 ? &scale.host : NULL);
-        on_device = pack(&weight.device, format, stored >= FP8 ? &scale.device : NULL);
+    tmm_weight on_host = {0};
+    tmm_weight on_device = {0};
+    if (stored->format) {
+        on_host = pack(&weight.host, pack_options(stored, s.k, &scale.host, &zero.host));
+        on_device = pack(&weight.device, pack_options(stored, s.k, &scale.device, &zero.device));
         check_round_trip(&weight, &on_device);
     }
 
@@ -150,7 +213,7 @@ static int check_tactics(shape s, storage stored, tmm_dtype dtype, tmm_dtype out
                                 .bias = &bias_view,
                                 .residual = &residual.host,
                                 .activation = s.gate ? TMM_RELU : TMM_ACTIVATION_NONE,
-                                .gate = s.gate ? TMM_GATE_HALVES : TMM_GATE_NONE};
+                                .gate = s.gate};
     CHECK_OK(multiply(&out.host, &x.host, weight.host, &on_host, stored, &options));
     bias_view = tmm_vector(bias.device.data, gpu, dtype, s.n);
     options.residual = &residual.device;
@@ -165,13 +228,13 @@ static int check_tactics(shape s, storage stored, tmm_dtype dtype, tmm_dtype out
         CHECK_OK(status);
         const int agree = twins_agree(&out);
         if (!agree)
-            (void)printf("%s, storage %d, m=%d n=%d k=%d\n", options.tactic, stored, (int)s.m,
+            (void)printf("%s, %s, m=%d n=%d k=%d\n", options.tactic, stored->name, (int)s.m,
                          (int)s.n, (int)s.k);
-        CHECK(agree);
+        wrong += !agree;
         ran++;
     }
 
-    const twin *twins[] = {&x, &weight, &scale, &bias, &residual, &out};
+    const twin *twins[] = {&x, &weight, &scale, &zero, &bias, &residual, &out};
     for (size_t i = 0; i < sizeof twins / sizeof twins[0]; i++) free_twin(twins[i]);
     free(on_host.data);
     CHECK(cudaFree(on_device.data) == cudaSuccess);
@@ -185,9 +248,9 @@ static void check_patches_survive(void) {
     for (int i = 0; i < 40 * 2048; i++) {
         if (next_random() % (i % 2048 < 128 ? 20 : 500) == 0) bits[i] = (uint16_t)next_random();
     }
-    CHECK(cudaMemcpy(weight.device.data, bits, weight.bytes, cudaMemcpyHostToDevice) ==
-          cudaSuccess);
-    const tmm_packed packed = pack(&weight.device, TMM_FORMAT_LOSSLESS, NULL);
+    upload(&weight);
+    const tmm_weight packed =
+        pack(&weight.device, (tmm_pack_options){.format = TMM_FORMAT_LOSSLESS});
     CHECK(packed.format == TMM_FORMAT_LOSSLESS);
     check_round_trip(&weight, &packed);
     CHECK(cudaFree(packed.data) == cudaSuccess);
@@ -203,23 +266,24 @@ int main(int argc, char **argv) {
     }
     regex_t wanted;
     CHECK(regcomp(&wanted, argc > 2 ? argv[2] : ".", REG_EXTENDED | REG_NOSUB) == 0);
-    static const shape shapes[] = {{3, 48, 840, 0},    {13, 41, 841, 0},  {64, 48, 520, 1},
+    static const shape shapes[] = {{3, 48, 1096, 0},   {13, 41, 841, 0},  {64, 48, 520, 1},
                                    {1, 16, 64, 0},     {3, 136, 2880, 0}, {13, 301, 1001, 0},
-                                   {31, 270, 1224, 1}, {64, 272, 840, 1}, {131, 264, 1096, 0}};
+                                   {31, 270, 1224, 1}, {64, 272, 840, 2}, {131, 264, 1096, 0}};
     int ran = 0;
     for (size_t i = 0; i < sizeof shapes / sizeof shapes[0]; i++) {
         if (argc > 1 && strtoul(argv[1], NULL, 10) != i) continue;
-        for (int stored = ROWS; stored < STORAGES; stored++) {
-            const int half = stored != LOSSLESS && (i + (size_t)stored) % 2;
+        for (size_t j = 0; j < sizeof storages / sizeof storages[0]; j++) {
+            const storage *stored = &storages[j];
+            const int half = stored->format != TMM_FORMAT_LOSSLESS && (i + j) % 2;
             const tmm_dtype dtype = half ? TMM_F16 : TMM_BF16;
             /* An fp32 output shows the exact sums; only a 16-bit one goes through shared memory. */
-            ran += check_tactics(shapes[i], (storage)stored, dtype, TMM_F32, &wanted);
-            ran += check_tactics(shapes[i], (storage)stored, dtype, dtype, &wanted);
+            ran += check_tactics(shapes[i], stored, dtype, TMM_F32, &wanted);
+            ran += check_tactics(shapes[i], stored, dtype, dtype, &wanted);
         }
     }
     regfree(&wanted);
     check_patches_survive();
-    CHECK(ran > 0);
+    CHECK(ran > 0 && wrong == 0);
     (void)printf("%d multiplications agree with the CPU\n", ran);
     return 0;
 }

@@ -4,20 +4,25 @@
 #include "check.h"
 #include "cuda/plan/cost.h"
 #include "cuda/plan/plan.h"
+#include "cuda/plan/rates.h"
 
 #define COUNT(array) (sizeof(array) / sizeof(array)[0])
-#define GPU(multiprocessors, level, kilobytes, megabytes)                                  \
-    {                                                                                      \
-        .cores = (multiprocessors), .capability = (level),                                 \
-        .shared_bytes_per_block = (kilobytes)*1024,                                        \
-        .shared_bytes_per_core = (kilobytes)*1024 + 1024, .cache_bytes = (megabytes) << 20 \
+#define GPU(multiprocessors, level, kilobytes, megabytes, gigabytes_a_second)               \
+    {                                                                                       \
+        .cores = (multiprocessors), .capability = (level),                                  \
+        .shared_bytes_per_block = (kilobytes)*1024,                                         \
+        .shared_bytes_per_core = (kilobytes)*1024 + 1024, .cache_bytes = (megabytes) << 20, \
+        .reserved = {                                                                       \
+            [TMM_INFO_PEAK_BYTES_A_MICROSECOND] = (gigabytes_a_second)*INT64_C(1000)        \
+        }                                                                                   \
     }
 
-static const tmm_device_info h100 = GPU(132, 90, 227, 50);
-/* H100, a seventh of one, A100, RTX 3090, B200 and RTX 5090. */
-static const tmm_device_info gpus[] = {GPU(132, 90, 227, 50),   GPU(16, 90, 227, 6),
-                                       GPU(108, 80, 163, 40),   GPU(82, 86, 99, 6),
-                                       GPU(148, 100, 227, 126), GPU(170, 120, 99, 96)};
+enum { H100, SEVENTH_OF_H100, A100, L4, RTX_4090, B200, RTX_5090 };
+static const tmm_device_info gpus[] = {
+    [H100] = GPU(132, 90, 227, 50, 3352),    [SEVENTH_OF_H100] = GPU(16, 90, 227, 6, 0),
+    [A100] = GPU(108, 80, 163, 40, 2039),    [L4] = GPU(58, 89, 99, 48, 300),
+    [RTX_4090] = GPU(128, 89, 99, 72, 1008), [B200] = GPU(148, 100, 227, 126, 8000),
+    [RTX_5090] = GPU(170, 120, 99, 96, 1792)};
 
 typedef enum storage {
     ROWS,
@@ -27,8 +32,27 @@ typedef enum storage {
     LOSSLESS,
     FP8,
     FP8_BLOCKS,
+    INT4,
+    INT4_BY_32,
+    INT8_AT_ITS_LARGEST,
+    MXFP4,
+    NVFP4,
     STORAGES
 } storage;
+
+#define IN_GROUPS(kind, size, scales) \
+    .format = (kind), .scaling = TMM_SCALE_PER_GROUP, .group_size = (size), .scale_dtype = (scales)
+
+static const tmm_weight packed[STORAGES] = {
+    [TILED] = {.format = TMM_FORMAT_TILED},
+    [LOSSLESS] = {.format = TMM_FORMAT_LOSSLESS},
+    [FP8] = {.format = TMM_FORMAT_FP8, .scaling = TMM_SCALE_PER_CHANNEL},
+    [FP8_BLOCKS] = {.format = TMM_FORMAT_FP8, .scaling = TMM_SCALE_PER_BLOCK},
+    [INT4] = {IN_GROUPS(TMM_FORMAT_INT4, 128, TMM_BF16)},
+    [INT4_BY_32] = {IN_GROUPS(TMM_FORMAT_INT4, 32, TMM_F16), .zero = TMM_ZERO_INTEGER},
+    [INT8_AT_ITS_LARGEST] = {IN_GROUPS(TMM_FORMAT_INT8, 32, TMM_F32), .zero = TMM_ZERO_OFFSET},
+    [MXFP4] = {IN_GROUPS(TMM_FORMAT_MXFP4, 32, TMM_F8_E8M0FNU)},
+    [NVFP4] = {IN_GROUPS(TMM_FORMAT_NVFP4, 16, TMM_F8_E4M3FN)}};
 
 static tmm_problem problem(int64_t m, int64_t n, int64_t k, storage stored) {
     tmm_problem p = {.batch = 1, .m = m, .n = n, .k = k, .x = {NULL, TMM_BF16, 0, k, 1}};
@@ -39,10 +63,8 @@ static tmm_problem problem(int64_t m, int64_t n, int64_t k, storage stored) {
                                                    : 3};
         return p;
     }
-    p.packed = (tmm_weight){.n = n, .k = k, .format = TMM_FORMAT_FP8};
-    if (stored < FP8) p.packed.format = stored == TILED ? TMM_FORMAT_TILED : TMM_FORMAT_LOSSLESS;
-    if (stored >= FP8)
-        p.packed.scaling = stored == FP8 ? TMM_SCALE_PER_CHANNEL : TMM_SCALE_PER_BLOCK;
+    p.packed = packed[stored];
+    p.packed.n = n, p.packed.k = k;
     return p;
 }
 
@@ -67,7 +89,14 @@ static void check_schedule(const tmm_cuda_schedule *s, const tmm_problem *p,
         return;
     }
     const int wraps = s->stages < tmm_ceil_div(layout.chunks, s->splits);
-    CHECK(gpu->capability == TMM_HOPPER && s->slices <= 4 && (s->sharers & (s->sharers - 1)) == 0);
+    if (s->family == TMM_FAMILY_WGMMA) {
+        CHECK(gpu->capability == TMM_HOPPER && s->slices <= 4 &&
+              (s->sharers & (s->sharers - 1)) == 0);
+    } else {
+        CHECK(s->sharers == 1 && (s->family == TMM_FAMILY_ASYNC || gpu->capability >= TMM_HOPPER));
+    }
+    CHECK(s->tokens <= tmm_most_tokens(s->family, layout.encoding));
+    CHECK(tmm_cuda_block_layout(s, &layout, p->m).warps <= 32);
     CHECK(!wraps || (s->stages % s->slices == 0 && s->stages >= 2 * s->slices));
     CHECK(s->tokens / s->sharers >= TMM_GROUP);
 }
@@ -99,12 +128,51 @@ static void check_choices_make_sense(void) {
     const tmm_problem transposed = problem(64, 8192, 8192, COLUMNS);
     tmm_problem head = problem(1, 200000, 2880, ROWS);
     head.flags = TMM_STATIC_WEIGHT;
-    const tmm_cuda_schedule for_head = chosen(&head, &h100);
+    const tmm_cuda_schedule for_head = chosen(&head, &gpus[H100]);
     /* A block for an eighth of so short a panel takes longer to start than to read it. */
     CHECK(for_head.panels > 1 || for_head.splits * for_head.slices < 64);
-    CHECK(chosen(&router, &h100).splits >= 4);
-    CHECK(chosen(&wide, &h100).family == TMM_FAMILY_WGMMA && chosen(&wide, &h100).tokens >= 64);
-    CHECK(chosen(&transposed, &h100).family == TMM_FAMILY_WGMMA);
+    CHECK(chosen(&router, &gpus[H100]).splits >= 4);
+    CHECK(chosen(&wide, &gpus[H100]).family == TMM_FAMILY_WGMMA &&
+          chosen(&wide, &gpus[H100]).tokens >= 64);
+    CHECK(chosen(&transposed, &gpus[H100]).family == TMM_FAMILY_WGMMA);
+}
+
+/* Many tokens need the kernel that shares x across a block, in the form that each GPU has. */
+static void check_each_gpu_gets_its_kernel(void) {
+    for (size_t g = 0; g < COUNT(gpus); g++) {
+        const tmm_problem p = problem(128, 16384, 4096, INT4);
+        const int32_t capability = gpus[g].capability;
+        const tmm_cuda_family family = chosen(&p, &gpus[g]).family;
+        CHECK(family != TMM_FAMILY_MMA &&
+              (family == TMM_FAMILY_WGMMA) == (capability == TMM_HOPPER));
+    }
+}
+
+static void check_groups_get_instances_that_read_the_table(void) {
+    static const tmm_row_group table[1];
+    for (size_t g = 0; g < COUNT(gpus); g++) {
+        for (int stored = ROWS; stored < STORAGES; stored++) {
+            tmm_problem p = problem(3, 200, 64, (storage)stored);
+            p.groups = (tmm_row_groups){table, 8, 24};
+            const tmm_cuda_schedule s = chosen(&p, &gpus[g]);
+            CHECK(s.tokens >= TMM_WIDE_TOKENS || !tmm_cuda_weight_is_aligned(&p));
+        }
+    }
+}
+
+/* The codes and scales that were given, and at most 3% more. */
+static void check_sizes(void) {
+    static const int64_t group_sizes[] = {32, 64, 96, 128, 192, 384, 3072};
+    for (size_t i = 0; i < 4 * COUNT(group_sizes); i++) {
+        tmm_weight w = problem(1, 1024, 3072, INT4).packed;
+        w.group_size = group_sizes[i / 4];
+        w.scale_dtype = i % 2 ? TMM_F32 : TMM_BF16;
+        w.zero = i / 2 % 2 ? TMM_ZERO_INTEGER : TMM_ZERO_FIXED;
+        const int64_t entry = (i % 2 ? 4 : 2) + (w.zero == TMM_ZERO_INTEGER);
+        const int64_t given = w.n * (w.k / 2 + w.k / w.group_size * entry);
+        const int64_t bytes = tmm_cuda_packed_layout(&w, TMM_BF16).min_bytes;
+        CHECK(bytes >= given && 100 * bytes <= 103 * given);
+    }
 }
 
 int main(void) {
@@ -118,5 +186,8 @@ int main(void) {
         }
     }
     check_choices_make_sense();
+    check_each_gpu_gets_its_kernel();
+    check_groups_get_instances_that_read_the_table();
+    check_sizes();
     return 0;
 }

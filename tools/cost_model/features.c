@@ -10,16 +10,16 @@ static const tmm_device_info h100 = {.cores = 132,
                                      .shared_bytes_per_core = 228 * 1024,
                                      .cache_bytes = 50 << 20};
 
-/* For each row of `trials`: the features, then the estimate, then the library's own prediction.
- * Those two are infinite where the tactic cannot run. */
-void describe_trials(float (*out)[TMM_COST_FEATURES + 2], const trial *trials, int64_t count) {
+/* For each row of `trials`: the features, and then the estimate, which is infinite where the tactic
+ * cannot run. */
+void describe_trials(float (*out)[TMM_COST_FEATURES + 1], const trial *trials, int64_t count) {
     for (int64_t i = 0; i < count; i++) {
         const tmm_problem problem = problem_of(&trials[i]);
+        const tmm_device_info info = device_of(&trials[i], h100);
         tmm_cuda_schedule schedule;
-        float *estimates = out[i] + TMM_COST_FEATURES;
-        estimates[0] = estimates[1] = INFINITY;
-        if (!schedule_trial(&schedule, &trials[i], &problem, &h100)) continue;
-        estimates[0] = tmm_cuda_cost_features(out[i], &schedule, &problem, &h100);
-        estimates[1] = tmm_cuda_log_time(&schedule, &problem, &h100);
+        float *estimate = out[i] + TMM_COST_FEATURES;
+        *estimate = INFINITY;
+        if (!schedule_trial(&schedule, &trials[i], &problem, &info)) continue;
+        *estimate = tmm_cuda_cost_features(out[i], &schedule, &problem, &info);
     }
 }

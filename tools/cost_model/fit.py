@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from library import CUDA, FEATURES, PROBLEM, TACTIC, describe
+from library import CORRECTION_LIMIT, CUDA, FEATURES, PROBLEM, TACTIC, describe
 
-LAYERS = {"first": 64, "second": 32, "last": 1}  # As in cost.c, like the limit.
-CORRECTION_LIMIT = 0.7
-STEPS = 60000
+LAYERS = {"first": 64, "second": 32, "last": 1}
+STEPS = 40000
+MOST_TRIALS = 32  # Of a problem, at a time: more would pad all the others.
 PROBLEMS_A_STEP = 96
 
 
@@ -23,6 +23,7 @@ class Timings(NamedTuple):
     estimate: torch.Tensor
     log_time: torch.Tensor
     present: torch.Tensor
+    share: torch.Tensor  # [problem]: how often to draw it.
 
     def of(self, problems: torch.Tensor) -> "Timings":
         return Timings(*(part[problems] for part in self))
@@ -36,13 +37,21 @@ def load(path: Path) -> tuple[Timings, torch.Tensor]:
     rows = np.loadtxt(path, delimiter=",", skiprows=1)
     trials = rows[:, : len(PROBLEM) + len(TACTIC)].astype(np.int32)
     features, estimate, _ = describe(trials)
+    runs = np.isfinite(estimate)  # A tactic may have outgrown the device since it was timed.
+    rows, trials, features, estimate = (each[runs] for each in (rows, trials, features, estimate))
     log_time = np.log(rows[:, -2:]).mean(1)  # Of the chain and the mixed protocol.
     problems, which = np.unique(trials[:, : len(PROBLEM)], axis=0, return_inverse=True)
-    members = [torch.tensor(np.flatnonzero(which == i)) for i in range(len(problems))]
+    by_problem = torch.tensor(np.argsort(which, kind="stable")).split(np.bincount(which).tolist())
+    members = [part for each in by_problem for part in each.split(MOST_TRIALS)]
+    problems = problems[which[[int(part[0]) for part in members]]]
+    # Kinds of weight and paths with few timings count for more.
+    sort = problems[:, [PROBLEM.index("kind"), PROBLEM.index("path")]]
+    _, sort, count = np.unique(sort, axis=0, return_inverse=True, return_counts=True)
+    share = torch.tensor(count[sort] ** -0.6)
     index = torch.nn.utils.rnn.pad_sequence(members, batch_first=True, padding_value=-1)
     columns = (torch.tensor(c, dtype=torch.float32)[index] for c in (features, estimate, log_time))
     shape = np.unique(problems[:, :2], axis=0, return_inverse=True)[1]
-    return Timings(*columns, index >= 0), torch.tensor(shape % 5 == 0)  # type: ignore[call-arg]
+    return Timings(*columns, index >= 0, share), torch.tensor(shape % 5 == 0)  # type: ignore[call-arg]
 
 
 def predict(network: torch.nn.Module, timings: Timings) -> torch.Tensor:
@@ -70,9 +79,9 @@ def train(timings: Timings) -> torch.nn.Sequential:
     del network[-1]
     optimiser = torch.optim.AdamW(network.parameters(), weight_decay=0.02)
     rate = torch.optim.lr_scheduler.OneCycleLR(optimiser, 0.015, total_steps=STEPS)
-    for _ in range(STEPS):
+    for drawn in timings.share.multinomial(STEPS * PROBLEMS_A_STEP, True).view(STEPS, -1):
         optimiser.zero_grad()
-        batch = timings.of(torch.randint(len(timings.present), (PROBLEMS_A_STEP,)))
+        batch = timings.of(drawn)
         torch.autograd.backward(loss(network, batch))
         optimiser.step()
         rate.step()
@@ -85,10 +94,25 @@ def report(name: str, predicted: torch.Tensor, timings: Timings) -> None:
     print(f"{name}: {regret.mean().expm1():.1%} over the best, at worst {regret.max().expm1():.0%}")
 
 
-def as_c(network: torch.nn.Sequential) -> str:
+def live_layers(network: torch.nn.Sequential, timings: Timings) -> list[list[torch.Tensor]]:
+    """Each layer's weights and biases, without the units that no trial wakes."""
+    values, layers = timings.features[timings.present], []
+    for layer in list(network)[::2]:
+        weights, biases = (parameter.detach() for parameter in layer.parameters())
+        if layers:
+            values = values.relu()
+            live = values.amax(0) * weights.abs().amax(0) > 1e-3
+            layers[-1] = [part[live] for part in layers[-1]]
+            values, weights = values[:, live], weights[:, live]
+        layers.append([weights, biases])
+        values = values @ weights.T + biases
+    return layers
+
+
+def as_c(layers: list[list[torch.Tensor]]) -> str:
     text = "/* Written by tools/cost_model/fit.py. */\n"
-    for name, layer in zip(LAYERS, list(network)[::2], strict=True):
-        weights, biases = layer.parameters()
+    text += f"enum {{ FIRST_LAYER = {len(layers[0][1])}, SECOND_LAYER = {len(layers[1][1])} }};\n"
+    for name, (weights, biases) in zip(LAYERS, layers, strict=True):
         values = torch.cat([weights.T.flatten(), biases]).tolist()
         body = textwrap.fill(", ".join(f"{v:.4f}F" for v in values), 96)
         text += f"static const float {name}_weights[] = {{\n{textwrap.indent(body, '    ')}}};\n"
@@ -107,7 +131,7 @@ def main() -> None:
     report("the estimate alone", judged.estimate, judged)
     report("with the network", predict(network, judged), judged)
     if not arguments.check:
-        (CUDA / "cost_weights.inc").write_text(as_c(network))
+        (CUDA / "cost_weights.inc").write_text(as_c(live_layers(network, timings)))
 
 
 if __name__ == "__main__":

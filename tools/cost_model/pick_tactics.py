@@ -4,7 +4,20 @@ import argparse
 import random
 
 import numpy as np
-from library import CUDA, FAMILIES, TACTIC, Floats, Integers, describe, every_pair, every_tactic
+from library import (
+    CUDA,
+    FAMILIES,
+    HOPPER,
+    KINDS,
+    PATHS,
+    TACTIC,
+    Floats,
+    Integers,
+    describe,
+    every_pair,
+    every_tactic,
+    tactic_table,
+)
 from trials import random_problems
 
 HEADER = """\
@@ -13,21 +26,23 @@ HEADER = """\
  *
  *         family, panels, most tokens, splits, slices, sharers, blocks a multiprocessor */
 """
-FIRST = (0, 1, 16, 1, 8, 1, 1)
-COLUMN_PANELS = 8  # TMM_WGMMA_COLUMN_PANELS.
-SHAPES = 1500
+COLUMN_PANELS = 8  # TMM_RING_COLUMN_PANELS.
+SHAPES = {"hopper": 700, "tma": 80, "ampere": 80}
 WORST_REGRET = 1.0
 
 
 def losses(tactics: Integers) -> Floats:
     """[problem, tactic]. A large regret counts for more than several small ones."""
-    problems = random_problems(random.Random(0), SHAPES)
+    source = random.Random(0)
+    problems = np.vstack([random_problems(source, SHAPES[p], path=i) for i, p in enumerate(PATHS)])
     predicted = np.stack([describe(every_pair(problem[None], tactics))[2] for problem in problems])
-    # Some of the sample stands for other GPUs, and some for weights stored as [K, N].
+    # Some of the plain weights stand for those that are stored as [K, N].
     column = dict(zip(TACTIC, tactics.T, strict=True))
-    is_mma = column["family"] == FAMILIES.index("mma")
-    predicted[0::25, ~(is_mma & (column["splits"] == 1))] = np.inf
-    predicted[1::25, ~(is_mma | (column["panels"] == COLUMN_PANELS))] = np.inf
+    reads_columns = (column["family"] == FAMILIES.index("mma")) | (
+        column["panels"] == COLUMN_PANELS
+    )
+    plain = np.flatnonzero((problems[:, 2] == KINDS.index("plain")) & (problems[:, -1] == HOPPER))
+    predicted[np.ix_(plain[::8], ~reads_columns)] = np.inf
     regret = np.minimum(predicted - predicted.min(1, keepdims=True), WORST_REGRET)
     return np.asarray(regret + 10 * regret**2, np.float32)
 
@@ -36,22 +51,26 @@ def best_addition(loss: Floats, chosen: list[int]) -> int:
     return int(np.minimum(loss, loss[:, chosen].min(1, keepdims=True)).sum(0).argmin())
 
 
-def pick(loss: Floats, first: int, count: int) -> list[int]:
+def pick(loss: Floats, kept: list[int], count: int) -> list[int]:
     """Greedily, and then each once more in the light of the others."""
-    chosen = [first]
+    chosen = list(kept)
     while len(chosen) < count:
         chosen.append(best_addition(loss, chosen))
-    for i in range(1, count):
+    for i in range(len(kept), count):
         chosen[i] = best_addition(loss, chosen[:i] + chosen[i + 1 :])
     return chosen
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--count", type=int, default=112)
-    count, tactics = parser.parse_args().count, every_tactic()
+    parser.add_argument("--count", type=int, default=192)
+    parser.add_argument(
+        "--keep", action="store_true", help="only add, as tuning files name tactics"
+    )
+    arguments, tactics, table = parser.parse_args(), every_tactic(), tactic_table().tolist()
     loss = losses(tactics)
-    chosen = pick(loss, tactics.tolist().index(list(FIRST)), count)
+    kept = [tactics.tolist().index(row) for row in (table if arguments.keep else table[:1])]
+    chosen = pick(loss, kept, arguments.count)
     first, *others = tactics[chosen].tolist()
     rows = ([FAMILIES[family], *map(str, rest)] for family, *rest in [first, *sorted(others)])
     (CUDA / "tactics.inc").write_text(

@@ -7,6 +7,7 @@
 #include <cstdio>
 #include <cstdlib>
 
+#include "cuda/common/launch.h"
 #include "cuda/formats/pack.h"
 #include "cuda/runtime/runtime.h"
 #include "trial.h"
@@ -72,14 +73,15 @@ struct Bench {
     }
 
     void load_copies(const trial &t, tmm_weight packed) {
-        if (t.n == loaded.n && t.k == loaded.k && t.format == loaded.format) return;
+        if (t.n == loaded.n && t.k == loaded.k && t.kind == loaded.kind) return;
         loaded = t, bytes = int64_t{2} * t.n * t.k;
         copies = std::clamp<int64_t>(COLD_BYTES / bytes, 4, 32);
-        if (t.format == TMM_FORMAT_PLAIN) {
+        if (packed.format == TMM_FORMAT_PLAIN) {
             check(cudaMemcpyAsync(pool, source, bytes, cudaMemcpyDefault, stream));
         } else {
-            const tmm_pack_source values = {
-                {source, TMM_BF16, 0, t.k, 1}, {}, false, scratch, stream};
+            tmm_pack_source values = {};
+            values.weight = {source, TMM_BF16, 0, t.k, 1};
+            values.workspace = scratch, values.stream = stream;
             check(tmm_cuda_pack_plan(&packed, &values, &err));
             packed.data = pool, bytes = packed.nbytes;
             check(tmm_cuda_pack(&packed, &values, &err));
@@ -89,16 +91,15 @@ struct Bench {
             check(cudaMemcpyAsync(pool + i * bytes, pool, bytes, cudaMemcpyDefault, stream));
     }
 
-    float microseconds(const tmm_cuda_schedule &schedule, tmm_problem problem, bool mixed) {
-        const auto launch =
-            schedule.family == TMM_FAMILY_WGMMA ? tmm_cuda_launch_wgmma : tmm_cuda_launch_mma;
+    float microseconds(const tmm_cuda_schedule &schedule, tmm_problem problem,
+                       const tmm_device_info &device, bool mixed) {
         problem.x.data = x, problem.out.data = out;
         cudaGraph_t graph;
         cudaGraphExec_t replay;
         check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed));
         for (int64_t i = 0; i < copies; i++) {
             problem.weight.data = problem.packed.data = pool + i * bytes;
-            check(launch(&schedule, &problem, &info, stream, &err));
+            check(tmm_cuda_launch_schedule(&schedule, &problem, &device, stream, &err));
             if (mixed) add_one<<<4, 128, 0, stream>>>(reinterpret_cast<int *>(scratch));
         }
         check(cudaStreamEndCapture(stream, &graph));
@@ -126,19 +127,21 @@ struct Bench {
 } // namespace
 
 int main() {
+    setvbuf(stdout, nullptr, _IOLBF, 0); // A run that is cut short keeps its timings.
     Bench bench;
     char line[256];
     if (scanf("%255s", line) == 1) printf("%s,chain_us,mixed_us\n", line);
     while (scanf("%255s", line) == 1) {
         trial t;
-        check(sscanf(line, "%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d", &t.n, &t.k, &t.format, &t.m,
-                     &t.static_weight, &t.family, &t.panels, &t.most_tokens, &t.splits, &t.slices,
-                     &t.sharers, &t.per_core) != 12);
+        check(sscanf(line, "%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d", &t.n, &t.k, &t.kind, &t.m,
+                     &t.static_weight, &t.path, &t.family, &t.panels, &t.most_tokens, &t.splits,
+                     &t.slices, &t.sharers, &t.per_core) != 13);
         const tmm_problem problem = problem_of(&t);
         tmm_cuda_schedule schedule;
-        if (!schedule_trial(&schedule, &t, &problem, &bench.info)) continue;
+        const tmm_device_info device = device_of(&t, bench.info);
+        if (!schedule_trial(&schedule, &t, &problem, &device)) continue;
         bench.load_copies(t, problem.packed);
-        const float chain = bench.microseconds(schedule, problem, false);
-        printf("%s,%.2f,%.2f\n", line, chain, bench.microseconds(schedule, problem, true));
+        const float chain = bench.microseconds(schedule, problem, device, false);
+        printf("%s,%.2f,%.2f\n", line, chain, bench.microseconds(schedule, problem, device, true));
     }
 }

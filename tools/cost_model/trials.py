@@ -5,16 +5,16 @@ import csv
 import math
 import random
 import sys
+from collections.abc import Sequence
 
 import numpy as np
 from library import (
-    FP8,
-    LOSSLESS,
-    PLAIN,
+    HOPPER,
+    KINDS,
+    PATHS,
     PROBLEM,
     ROOT,
     TACTIC,
-    TILED,
     Integers,
     describe,
     every_pair,
@@ -22,12 +22,18 @@ from library import (
     tactic_table,
 )
 
-FORMAT_AND_STATIC_SHARES = {
-    (PLAIN, 1): 3,
-    (PLAIN, 0): 2,
-    (TILED, 1): 2,
-    (LOSSLESS, 1): 3,
-    (FP8, 1): 2,
+# How often each kind of weight is drawn, with and without the static promise.
+SHARES = {
+    ("plain", 1): 3,
+    ("plain", 0): 2,
+    ("tiled", 1): 1,
+    ("lossless", 1): 3,
+    ("fp8", 1): 2,
+    ("int4", 1): 5,
+    ("int8", 1): 1,
+    ("mxfp4", 1): 1.5,
+    ("nvfp4", 1): 1,
+    ("int4_by_32", 1): 1,
 }
 BATCH_SIZES = [1, 4, 16, 32, 64, 128] * 5 + [2, 8, 24, 48, 96, 256, 512]
 TRIALS_A_PROBLEM = 20
@@ -35,7 +41,7 @@ MOST_WEIGHTS = 1.25e9  # The largest output heads. time_trials has room for no m
 
 
 def benchmark_shapes() -> set[tuple[int, int]]:
-    files = (ROOT / "python/thinmm/_bench").glob("*.csv")
+    files = (ROOT / f"python/thinmm/_bench/{name}.csv" for name in ("suite", "held_out"))
     rows = (row for file in files for row in csv.DictReader(file.read_text().splitlines()))
     return {(int(row["n"]), int(row["k"])) for row in rows}
 
@@ -48,9 +54,12 @@ def dimension(source: random.Random, least: int, most: int) -> int:
     return max(1, round(size / step)) * step
 
 
-def random_problems(source: random.Random, shapes: int) -> Integers:
+def random_problems(
+    source: random.Random, shapes: int, kinds: Sequence[str] = KINDS, path: int = HOPPER
+) -> Integers:
     """None has a shape on which the model is judged."""
     excluded, problems = benchmark_shapes(), dict[tuple[int, ...], None]()
+    shares = {key: share for key, share in SHARES.items() if key[0] in kinds}
     while len(problems) < 4 * shapes:
         widths = source.choices(
             [(1, 64), (64, 600), (600, 13_000), (13_000, 270_000)], [5, 13, 62, 20]
@@ -59,9 +68,8 @@ def random_problems(source: random.Random, shapes: int) -> Integers:
         k = dimension(source, *source.choice([(256, 24_000), (1500, 9000)]))
         if (n, k) in excluded or n * k > MOST_WEIGHTS:
             continue
-        kinds, shares = zip(*FORMAT_AND_STATIC_SHARES.items(), strict=True)
-        for weights, static in sorted(source.choices(kinds, shares, k=4)):
-            problems[n, k, weights, source.choice(BATCH_SIZES), static] = None
+        for kind, static in sorted(source.choices(list(shares), list(shares.values()), k=4)):
+            problems[n, k, KINDS.index(kind), source.choice(BATCH_SIZES), static, path] = None
     return np.array(list(problems), np.int32)
 
 
@@ -80,11 +88,14 @@ def main() -> None:
     parser.add_argument("--shapes", type=int, default=500)
     parser.add_argument("--explore", action="store_true", help="try tactics outside the table too")
     parser.add_argument("--doubt", type=float, default=0.03, help="the model's relative error")
+    parser.add_argument("--kinds", nargs="+", choices=KINDS, default=KINDS)
+    parser.add_argument("--path", choices=PATHS, default="hopper", help="as in THINMM_GPU_PATH")
     arguments = parser.parse_args()
     source = random.Random(arguments.seed)
     tactics = every_tactic() if arguments.explore else tactic_table()
     print(",".join(PROBLEM + TACTIC))
-    for problem in random_problems(source, arguments.shapes):
+    path = PATHS.index(arguments.path)
+    for problem in random_problems(source, arguments.shapes, arguments.kinds, path):
         trials = worth_timing(source, every_pair(problem[None], tactics), arguments.doubt)
         np.savetxt(sys.stdout, trials, "%d", ",")
 

@@ -19,7 +19,8 @@ struct Arguments {
     bool only_bias;    // Nothing else to finish, and a 16-bit output.
     bool vector_out;   // A 16-bit output whose half panels are aligned 16-byte pieces.
     bool aligned_x;
-    uint16_t pace; // Cycles between a block's first requests for weights (tma_producers.cuh).
+    uint8_t x_rows; // In a box of the TMA, counted over all sharers.
+    uint16_t pace;  // Cycles between a block's first requests for weights (tma_producers.cuh).
     tmm_cuda_schedule schedule;
     tmm_block_layout block;
     tmm_access weight_access, x_access;

@@ -34,7 +34,8 @@ struct Epilogue {
         tokens[0] = used && column < min(a.half, a.n) ? tile.first_token + tile.tokens - token : 0;
         tokens[1] = column + a.half < a.n && !a.gate ? tokens[0] : 0;
         if (EARLY_ADDRESSES) locate(out, a, a.out), pin(out[0]), pin(out[1]);
-        if (SCALED && tokens[0] > 0) factor = row_factors(tile.packed(a), column);
+        if (SCALED && (tokens[0] > 0 || Traits<ENCODING>::SECOND_GAIN > 1))
+            factor = row_factors<ENCODING>(tile.packed(a), column);
         if (a.bias.dtype != TMM_DTYPE_NONE && tokens[0] > 0) {
             prefetch_line(address_in(a.bias, expert, 0, column));
             prefetch_line(address_in(a.bias, expert, 0, second_column(a)));

@@ -19,6 +19,8 @@ Arguments make_arguments(const Launch &launch) {
     a.block = tmm_cuda_block_layout(&schedule, &layout, p.m);
     a.x_access = tmm_cuda_x_access(&p), a.weight_access = tmm_cuda_weight_access(&p);
     a.aligned_x = tmm_cuda_x_is_aligned(&p);
+    // Rows that no token fills are left as they are: they reach only sums that are dropped.
+    a.x_rows = schedule.sharers > 1 ? schedule.tokens : std::min(a.m, schedule.tokens);
     a.activation = p.activation;
     std::copy_n(p.activation_constants, 2, a.activation_constants);
     a.gate = p.gate == TMM_GATE_HALVES, a.interleaved = p.gate == TMM_GATE_INTERLEAVED;

@@ -43,7 +43,7 @@ struct ItemReader {
                          const char *units) {
 #pragma unroll
         for (int p = 0; p < PANELS; p++) {
-            factors[p] = {1.0F, 1.0F};
+            factors[p] = {1.0F, Traits<ENCODING>::SECOND_GAIN};
             if constexpr (PLAIN) {
                 offsets[p] = 0;
                 readers[p].open(PANELS, p, PANELS > 1 && a.access == TMM_ACCESS_COLUMNS);
@@ -52,7 +52,7 @@ struct ItemReader {
                 const int unit = unit_bytes<ENCODING>(a.matrix), row = half_row(own);
                 const void *info = units + PANELS * unit;
                 offsets[p] = own * unit;
-                if (Traits<ENCODING>::HAS_FACTOR)
+                if (UnitSource<ENCODING, PANELS>::INFO_BYTES == TMM_PANEL * sizeof(float))
                     factors[p] = static_cast<const float2 *>(info)[row];
                 readers[p].open(
                     {&a.matrix, group.expert() * a.expert_bytes}, first_panel + own,

@@ -17,14 +17,13 @@ namespace e2m1 {
 // In fp16 the pair is its values times 2^-14.
 template <typename T>
 TMM_DEVICE uint32_t tiny_pair(uint32_t word, int r) {
-    constexpr uint32_t SIGNS = 0x80008000U;
     if (r == 3) {
-        const uint32_t signs = word << 1 & SIGNS;
+        const uint32_t signs = word << 1 & BOTH_SIGNS;
         return is_bf16<T> ? signs | (word >> 3 & 0x01800180U) | (word >> 7 & 0x00400040U)
                           : signs | (word & 0x0C000C00U) | (word >> 4 & 0x02000200U);
     }
     return is_bf16<T> ? word << 3 * r & 0x81C081C0U
-                      : (word << 3 * r & SIGNS) | (word << (3 * r + 3) & 0x0E000E00U);
+                      : (word << 3 * r & BOTH_SIGNS) | (word << (3 * r + 3) & 0x0E000E00U);
 }
 
 // `factors` holds those of the lane's two rows, the first half's in its low bits.

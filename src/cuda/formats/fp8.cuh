@@ -16,8 +16,8 @@ constexpr int BODY_BYTES = Traits<TMM_ENCODING_FP8>::BODY_BYTES;
 // comes out as 480; the packer makes such a row's factor NaN instead.
 template <typename T>
 TMM_DEVICE uint32_t widen(uint32_t codes) {
-    return is_bf16<T> ? multiply_pairs<T>(codes << 4 & 0x87F087F0U, 0x7B807B80U)
-                      : multiply_pairs<T>(codes << 7 & 0xBF80BF80U, 0x5C005C00U);
+    return is_bf16<T> ? multiply_pairs<T>(codes << 4 & 0x87F087F0U, power_of_two_pair<T>(120))
+                      : multiply_pairs<T>(codes << 7 & 0xBF80BF80U, power_of_two_pair<T>(8));
 }
 
 template <typename T>

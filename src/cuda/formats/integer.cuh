@@ -25,6 +25,22 @@ TMM_DEVICE uint32_t biased(uint32_t word) {
                              mask_and_flip(word, 0x00800080U, BIAS<T> | 0x00800080U));
 }
 
+// The same for the 4-bit codes at bits 4 and 20, which saves a shift, less `zeros`. In bf16 they
+// read as subnormals, and the largest factor leaves them at a quarter of their value.
+template <typename T>
+TMM_DEVICE uint32_t upper_quarters(uint32_t word, uint32_t zeros) {
+    return is_bf16<T> ? multiply_add_pairs<T>(word & 0x00F000F0U, power_of_two_pair<T>(127), zeros)
+                      : multiply_add_pairs<T>(mask_and_merge(word, 0x00F000F0U, BIAS<T>),
+                                              power_of_two_pair<T>(-6), zeros);
+}
+
+// From biased zero points to what upper_quarters adds: 32 or 240, less a quarter of them.
+template <typename T>
+TMM_DEVICE uint32_t zeros_for_quarters(uint32_t zeros) {
+    return multiply_add_pairs<T>(zeros, power_of_two_pair<T>(-2) | BOTH_SIGNS,
+                                 is_bf16<T> ? 0x42004200U : 0x5B805B80U);
+}
+
 template <int CODE_BITS>
 struct Code {
     static constexpr int BITS = CODE_BITS, PER_WORD = 16 / BITS; // Registers.
@@ -159,21 +175,23 @@ struct Entry {
             zeros[half] = permute_bytes(bytes, BIAS<T>, half ? 0x5151 : 0x5050);
             if (BITS == 8 && is_bf16<T>) zeros[half] = biased<T, BITS>(zeros[half]);
         }
+        if (BITS == 4) zeros[1] = zeros_for_quarters<T>(zeros[1]);
     }
 
     TMM_DEVICE Scales decode(uint32_t *strip, const uint32_t *words, int index) const {
 #pragma unroll
         for (int i = 0; i < 8; i++) {
             const uint32_t word = words[Code<BITS>::word_of(2 * index + i / 4, i % 4)];
-            strip[i] = subtract_pairs<T>(biased<T, BITS>(word >> Code<BITS>::shift(i % 4, 0)),
-                                         zeros[i % 2]);
+            const int shift = Code<BITS>::shift(i % 4, 0);
+            strip[i] = shift % 8 ? upper_quarters<T>(word >> (shift - 4), zeros[1])
+                                 : subtract_pairs<T>(biased<T, BITS>(word >> shift), zeros[i % 2]);
         }
         return scales;
     }
 };
 
 // The two readers for 16-bit scales choose by predicates, as a branch costs more than all of an
-// entry's work. This is where such an entry's zero points or offsets start.
+// entry's work. This is where such an entry's zero points start.
 constexpr int AFTER_SCALES = 2 * TMM_PANEL;
 
 TMM_DEVICE float2 widen_pair(uint32_t pair, const tmm_cuda_entries &e) {
@@ -220,7 +238,7 @@ struct UnitReader {
     }
 };
 
-// For groups of 32 and 64, and for offsets: each strip reads its entry from the trailer.
+// For groups of 32 and 64: each strip reads its entry from the trailer.
 template <typename T, int BITS>
 struct StripReader {
     struct Unit {
@@ -230,8 +248,6 @@ struct StripReader {
 
     const tmm_cuda_entries *entries;
     mutable uint32_t zeros;
-
-    TMM_DEVICE bool has_offsets() const { return entries->zero == TMM_ZERO_OFFSET; }
 
     TMM_DEVICE void open(const PackedWeight &weight, int /*panel*/, uint32_t /*row_info*/) {
         entries = &weight.matrix->entries;
@@ -246,18 +262,17 @@ struct StripReader {
     TMM_DEVICE Scales decode(uint32_t *strip, const Unit &unit, int index) const {
         const uint32_t at = unit.trailer + (index >> (entries->strips - 1)) * entries->bytes;
         const int g = lane_index() / 4;
-        uint32_t scales = 0, offsets = 0;
+        uint32_t scales = 0;
         load_shared_if<2>(entries->zero == TMM_ZERO_INTEGER, zeros, at + AFTER_SCALES + 2 * g);
         load_shared_if<4>(true, scales, at + 4 * g);
-        load_shared_if<4>(has_offsets(), offsets, at + AFTER_SCALES + 4 * g);
         Entry<T, BITS> entry;
         entry.set_zeros(zeros);
-        entry.scales = {widen_pair(scales, *entries), widen_pair(offsets, *entries)};
+        entry.scales.factor = widen_pair(scales, *entries);
         return entry.decode(strip, unit.words, index);
     }
 };
 
-// For any group size and any scales.
+// For any group size, any scales and offsets.
 template <typename T, int BITS>
 struct AnyReader {
     struct Unit {

@@ -48,8 +48,13 @@ struct HeldX {
     }
 };
 
-template <typename T>
-constexpr uint32_t PAIR_OF_ONES = is_bf16<T> ? 0x3F803F80U : 0x3C003C00U;
+// A strip of weights that are all 1, as the encoding would decode them: it gives the sums of x.
+template <typename T, tmm_encoding ENCODING>
+TMM_DEVICE void fill_with_ones(Strip &w) {
+#pragma unroll
+    for (int i = 0; i < 8; i++)
+        w[i] = power_of_two_pair<T>(i % 2 && Traits<ENCODING>::SECOND_GAIN > 1 ? -2 : 0);
+}
 
 template <typename T, int COUNT, typename X>
 TMM_DEVICE void multiply_strip(float (&sums)[COUNT], const Strip &w, const X &x, int strip) {
@@ -88,8 +93,7 @@ TMM_DEVICE void multiply_unit(float (&sums)[COUNT], const AnyReader &reader,
             if constexpr (Traits<ENCODING>::HAS_OFFSETS) {
                 if (!reader.has_offsets()) continue;
                 float sums_of_x[COUNT] = {};
-#pragma unroll
-                for (uint32_t &pair : w) pair = PAIR_OF_ONES<T>;
+                fill_with_ones<T, ENCODING>(w);
                 multiply_strip<T>(sums_of_x, w, x, first);
                 add_scaled(sums, sums_of_x, scales.offset);
             }

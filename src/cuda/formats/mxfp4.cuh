@@ -29,17 +29,15 @@ struct Code : e2m1::Code<TMM_STRIP> {
 template <tmm_encoding>
 using Packer = CodedPacker<TMM_ENCODING_MXFP4, Code>;
 
+// The exponents of the lane's two rows in one strip, 16 bits apart.
+TMM_DEVICE uint32_t pair_of(uint2 exponents, int strip) {
+    return permute_bytes(strip < 2 ? exponents.x : exponents.y, 0, strip % 2 ? 0x4342 : 0x4140);
+}
+
 struct Loader {
     struct Unit {
         uint32_t words[8];
         uint2 exponents;
-        bool has_large;
-
-        // Those of the lane's two rows, 16 bits apart.
-        TMM_DEVICE uint32_t exponents_of(int strip) const {
-            return permute_bytes(strip < 2 ? exponents.x : exponents.y, 0,
-                                 strip % 2 ? 0x4342 : 0x4140);
-        }
     };
 
     TMM_DEVICE void open(const PackedWeight &, int /*panel*/, uint32_t /*row_info*/) {}
@@ -48,40 +46,45 @@ struct Loader {
         unit.exponents =
             reinterpret_cast<const uint2 *>(address + Code::BODY_BYTES)[lane_index() / 4];
         read_words(unit.words, address);
-        unit.has_large = __any_sync(~0U, (unit.exponents.x | unit.exponents.y) & 0x80808080U);
     }
 };
 
 } // namespace mxfp4
 
+// A scale 2^(e - 127) and the correction 2^126 make the factor 2^(e - 1), which is not finite for a
+// large e. Trained weights have no scale above 1, so what is beyond that takes a second
+// multiplication, behind a branch.
 template <typename T>
 struct Reader<T, TMM_ENCODING_MXFP4> : mxfp4::Loader {
-    // A scale 2^(e - 127) and the correction 2^126 make 2^(e - 1), which is finite up to e = 128.
-    static TMM_DEVICE uint32_t factors_of(uint32_t exponents) {
-        return exponents * 128 + 0x3F003F00U;
-    }
+    struct Unit : Loader::Unit {
+        uint2 given;
+        bool has_large;
+    };
 
-    // Trained weights have no scale of 2 or more, so this is seldom needed.
-    static TMM_DEVICE void decode_large(uint32_t *strip, const uint32_t *words,
-                                        uint32_t exponents) {
-        const uint32_t small = __vminu2(exponents, 0x007F007FU);
-        const uint32_t nans = __vcmpeq2(exponents, 0x00FF00FFU);
-        const uint32_t rest = __vmaxu2(exponents, 0x007F007FU) * 128 | nans;
-#pragma unroll
-        for (int s = 0; s < 2; s++)
-            e2m1::decode_step<T>(strip + 4 * s, words[s], factors_of(small));
-#pragma unroll
-        for (int i = 0; i < 8; i++) strip[i] = multiply_by_one_of<T>(strip[i], rest, i % 2);
+    TMM_DEVICE void load(Unit &unit, const char *address, int chunk) const {
+        Loader::load(unit, address, chunk);
+        unit.given = unit.exponents;
+        unit.has_large = __any_sync(~0U, (unit.given.x | unit.given.y) & 0x80808080U);
+        // Each byte's top bit, spread over the byte, caps it at 127.
+        const auto capped = [](uint32_t bytes) {
+            return (bytes | permute_bytes(bytes, 0, 0xBA98)) & 0x7F7F7F7FU;
+        };
+        unit.exponents = {capped(unit.given.x), capped(unit.given.y)};
     }
 
     TMM_DEVICE Scales decode(uint32_t *strip, const Unit &unit, int index) const {
-        const uint32_t exponents = unit.exponents_of(index), *words = unit.words + 2 * index;
-        if (__builtin_expect(unit.has_large, false)) {
-            decode_large(strip, words, exponents);
-        } else {
+        const uint32_t factors =
+            mxfp4::pair_of(unit.exponents, index) * 128 + power_of_two_pair<T>(-1);
 #pragma unroll
-            for (int s = 0; s < 2; s++)
-                e2m1::decode_step<T>(strip + 4 * s, words[s], factors_of(exponents));
+        for (int s = 0; s < 2; s++)
+            e2m1::decode_step<T>(strip + 4 * s, unit.words[2 * index + s], factors);
+        if (__builtin_expect(unit.has_large, false)) {
+            const uint32_t given = mxfp4::pair_of(unit.given, index);
+            const uint32_t nans = (given + 0x00010001U) >> 8 & 0x00010001U;
+            const uint32_t rest = (given - mxfp4::pair_of(unit.exponents, index)) * 128 +
+                                  power_of_two_pair<T>(0) + nans;
+#pragma unroll
+            for (int i = 0; i < 8; i++) strip[i] = multiply_by_one_of<T>(strip[i], rest, i % 2);
         }
         return {};
     }
@@ -90,11 +93,11 @@ struct Reader<T, TMM_ENCODING_MXFP4> : mxfp4::Loader {
 template <typename T>
 struct Reader<T, TMM_ENCODING_MXFP4_STRIPS> : mxfp4::Loader {
     TMM_DEVICE Scales decode(uint32_t *strip, const Unit &unit, int index) const {
-        constexpr uint32_t CORRECTION = 0x74007400U; // 2^14
 #pragma unroll
         for (int s = 0; s < 2; s++)
-            e2m1::decode_step<T>(strip + 4 * s, unit.words[2 * index + s], CORRECTION);
-        const uint32_t exponents = unit.exponents_of(index);
+            e2m1::decode_step<T>(strip + 4 * s, unit.words[2 * index + s],
+                                 power_of_two_pair<T>(14));
+        const uint32_t exponents = mxfp4::pair_of(unit.exponents, index);
         return {{widen_e8m0(exponents & 0xFF), widen_e8m0(exponents >> 16)}};
     }
 };

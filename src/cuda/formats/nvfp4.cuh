@@ -60,10 +60,11 @@ using Packer = CodedPacker<TMM_ENCODING_NVFP4, Code>;
 // Two sign-extended e4m3 scales, times what turns an e2m1::tiny_pair into its value over GAIN.
 template <typename T>
 TMM_DEVICE uint32_t factors_of(uint32_t scales) {
-    if (!is_bf16<T>) return multiply_pairs<T>(scales << 7 & 0xBF80BF80U, 0x78007800U); // 2^15
+    if (!is_bf16<T>) return multiply_pairs<T>(scales << 7 & 0xBF80BF80U, power_of_two_pair<T>(15));
     // 2^239 is beyond one bf16, so it takes 2^120 and 2^119.
-    return multiply_pairs<T>(multiply_pairs<T>(scales << 4 & 0x87F087F0U, 0x7B807B80U),
-                             0x7B007B00U);
+    return multiply_pairs<T>(
+        multiply_pairs<T>(scales << 4 & 0x87F087F0U, power_of_two_pair<T>(120)),
+        power_of_two_pair<T>(119));
 }
 
 } // namespace nvfp4

@@ -28,8 +28,13 @@ struct Traits {
     static constexpr int MOST_UNIT_BYTES = BODY_BYTES + tmm_traits_of(ENCODING).trailer_bytes;
     static constexpr int SPAN_STRIPS = tmm_traits_of(ENCODING).span / TMM_STRIP;
     static constexpr bool HAS_ENTRIES = tmm_traits_of(ENCODING).trailer_varies;
-    static constexpr bool HAS_OFFSETS = HAS_ENTRIES && SPAN_STRIPS == 1; // Or may have.
-    static constexpr bool HAS_FACTOR = tmm_traits_of(ENCODING).row_bytes == sizeof(float);
+    static constexpr bool HAS_OFFSETS = tmm_traits_of(ENCODING).offsets; // Or may have.
+    // 4-bit integers in the second half of a panel decode to a quarter of their value
+    // (integer.cuh).
+    static constexpr int SECOND_GAIN =
+        HAS_ENTRIES && 8 * BODY_BYTES == 4 * TMM_PANEL * CHUNK ? 4 : 1;
+    static constexpr bool HAS_FACTOR =
+        tmm_traits_of(ENCODING).row_bytes == sizeof(float) || SECOND_GAIN > 1;
     static constexpr bool HAS_TABLES = tmm_traits_of(ENCODING).row_bytes == sizeof(uint16_t);
 };
 
@@ -79,7 +84,9 @@ TMM_DEVICE uint32_t fetch_row_info(const PackedWeight &weight, int panel) {
 }
 
 // With HAS_FACTOR: what the total sums of a half row and of its partner are multiplied by.
+template <tmm_encoding ENCODING>
 TMM_DEVICE float2 row_factors(const PackedWeight &weight, int row) {
+    if (Traits<ENCODING>::SECOND_GAIN > 1) return {1.0F, Traits<ENCODING>::SECOND_GAIN};
     return reinterpret_cast<const float2 *>(weight.row_info())[row];
 }
 

@@ -3,7 +3,7 @@
 #include <math.h>
 #include <string.h>
 
-enum { FIRST_LAYER = 64, SECOND_LAYER = 32 };
+#include "cuda/plan/rates.h"
 
 #include "cuda/plan/cost_weights.inc"
 
@@ -11,16 +11,6 @@ _Static_assert(sizeof first_weights == sizeof(float[TMM_COST_FEATURES + 1][FIRST
                    sizeof second_weights == sizeof(float[FIRST_LAYER + 1][SECOND_LAYER]) &&
                    sizeof last_weights == sizeof(float[SECOND_LAYER + 1]),
                "the weights are of another network: run tools/cost_model/fit.py");
-
-/* Round figures for an H100, in bytes a microsecond and in microseconds. */
-static const float memory_rate = 3.1e6F;
-static const float cache_rate = 7e6F;
-static const float core_intake_rate = 1e5F;
-static const float exchange_rate = 2e4F;
-static const float memory_latency = 0.9F;
-static const float launch_time = 2.0F;
-/* The share of the multiprocessors that clusters of each size can fill, as none spans two GPCs. */
-static const float cluster_reach[] = {1, 1, 1, 0.887F, 0.91F, 0.835F, 0.773F, 0.796F, 0.91F};
 
 /* How the blocks spread over the device. */
 typedef struct spread {
@@ -33,7 +23,7 @@ typedef struct spread {
 
 static spread spread_of(const tmm_cuda_schedule *s, const tmm_problem *p,
                         const tmm_cuda_layout *layout, const tmm_device_info *info) {
-    const float cores = (float)info->cores * cluster_reach[s->splits * s->sharers];
+    const float cores = tmm_cuda_cluster_reach(info, s->splits * s->sharers);
     spread d = {
         .row_tiles = (float)tmm_round_up(tmm_ceil_div(layout->panels, s->panels), s->sharers),
         .token_tiles = (float)tmm_ceil_div(p->m, s->tokens),
@@ -52,34 +42,44 @@ float tmm_cuda_cost_features(float features[TMM_COST_FEATURES], const tmm_cuda_s
                              const tmm_problem *p, const tmm_device_info *info) {
     const tmm_cuda_layout layout = tmm_cuda_weight_layout(p);
     const spread d = spread_of(s, p, &layout, info);
-    const bool wgmma = s->family != TMM_FAMILY_MMA;
+    const tmm_encoding_traits traits = tmm_traits_of(layout.encoding);
+    const tmm_cuda_rates rates = tmm_cuda_rates_of(info);
+    const bool ring = s->family != TMM_FAMILY_MMA;
+    const bool wgmma = s->family == TMM_FAMILY_WGMMA;
     const bool plain = layout.encoding == TMM_ENCODING_PLAIN;
-    const bool decoded = layout.encoding >= TMM_ENCODING_LOSSLESS;
     const float panels = (float)s->panels;
     const float tokens = (float)(p->m < s->tokens ? p->m : s->tokens);
+    const float lines = (float)traits.chunk / TMM_LINE;
+    const float spans = traits.span ? TMM_LINE / (float)traits.span : 0.0F; /* In a line. */
+    const float work = (float)traits.work;
     const float chunks = (float)tmm_ceil_div(layout.chunks, s->splits);
     const float steps = ceilf(chunks / (float)s->slices);
-    const float ring_chunks = (float)(s->stages * (wgmma ? 1 : s->slices));
+    const float ring_chunks = (float)(s->stages * (ring ? 1 : s->slices));
     const float unit = (float)layout.unit_bytes;
     const float weight_bytes = unit * (float)layout.panels * (float)layout.chunks * (float)p->batch;
     const float x_bytes = 2.0F * (float)p->m * (float)p->k * (float)p->batch;
-    const float sum_bytes = 4.0F * 2 * TMM_HALF_PANEL * panels * tokens;
-    const float tensor_panels =
-        wgmma ? (float)tmm_round_up(s->panels, TMM_PANELS_PER_WARPGROUP) : 2 * panels;
+    const float sum_bytes = 4.0F * TMM_PANEL * panels * tokens;
+    const float busy_panels =
+        (float)(ring ? tmm_slice_warps(s->family, s->panels, s->tokens) : s->panels);
+    const float lines_a_core = d.busiest * chunks * lines * busy_panels;
+    /* For 1024 weights: decoding, the ring, scaling the sums, and mma.sync with its loads of x. */
+    const float instructions = work + (ring ? 24.0F : 48.0F) / lines +
+                               (float)s->tokens * (0.5F * spans + (wgmma ? 0.0F : 0.75F));
 
-    const float memory = weight_bytes / memory_rate;
+    const float memory = weight_bytes / rates.memory;
     const float cache =
-        (weight_bytes * d.token_tiles + x_bytes * d.row_tiles / (float)s->sharers) / cache_rate;
+        (weight_bytes * d.token_tiles + x_bytes * d.row_tiles / (float)s->sharers) / rates.cache;
     const float intake =
-        d.busiest * chunks * (panels * unit + tokens * TMM_ROW_BYTES) / core_intake_rate;
-    const float refills = d.waves * chunks / ring_chunks * memory_latency;
-    const float walk = d.waves * steps * (decoded ? 0.2F : 0.15F);
-    const float arithmetic = d.busiest * chunks * tensor_panels *
-                             fmaxf(3e-4F * (float)s->tokens, decoded ? 0.015F : 0.0F);
-    const float exchange = d.busiest * sum_bytes * (1.5F - 1.0F / (float)s->splits) / exchange_rate;
-    const float stream =
-        fmaxf(fmaxf(fmaxf(memory, cache), fmaxf(intake, refills)), fmaxf(walk, arithmetic));
-    const float estimate = launch_time + stream + exchange / fminf(d.busiest, d.resident);
+        d.busiest * chunks * (panels * unit + lines * tokens * TMM_ROW_BYTES) / rates.intake;
+    const float refills = d.waves * chunks / ring_chunks * rates.latency;
+    const float walk = d.waves * steps * (0.15F + 4.0F * lines * work * rates.instruction);
+    const float issue = lines_a_core * instructions * rates.instruction;
+    const float tensor = lines_a_core * (float)s->tokens * (wgmma ? rates.wgmma : rates.mma);
+    const float exchange =
+        d.busiest * sum_bytes * (1.5F - 1.0F / (float)s->splits) / rates.exchange;
+    const float stream = fmaxf(fmaxf(fmaxf(memory, cache), fmaxf(intake, refills)),
+                               fmaxf(walk, fmaxf(issue, tensor)));
+    const float estimate = rates.start + stream + exchange / fminf(d.busiest, d.resident);
 
     const float inputs[TMM_COST_FEATURES] = {
         memory / estimate,
@@ -87,9 +87,10 @@ float tmm_cuda_cost_features(float features[TMM_COST_FEATURES], const tmm_cuda_s
         intake / estimate,
         refills / estimate,
         walk / estimate,
-        arithmetic / estimate,
+        issue / estimate,
+        tensor / estimate,
         exchange / estimate,
-        launch_time / estimate,
+        rates.start / estimate,
         limited_log(estimate / 10.0F),
         limited_log(d.load),
         d.load / d.busiest,
@@ -110,21 +111,26 @@ float tmm_cuda_cost_features(float features[TMM_COST_FEATURES], const tmm_cuda_s
         (float)(s->splits * s->sharers > 1),
         (float)(s->panels % 2),
         (float)wgmma,
-        unit / TMM_WIDE_UNIT_BYTES,
-        (float)decoded,
+        (float)ring,
+        (float)(s->family == TMM_FAMILY_ASYNC),
+        (float)(info->capability < TMM_HOPPER), /* No dependent launch. */
+        unit / lines / TMM_WIDE_UNIT_BYTES,
+        work / 64.0F,
+        lines - 1.0F,
+        spans,
         (float)(plain && !(p->flags & TMM_STATIC_WEIGHT)),
         (float)(plain && p->k % TMM_LINE != 0),
-        (float)(p->n % (2 * TMM_HALF_PANEL) != 0),
+        (float)(p->n % TMM_PANEL != 0),
         limited_log((float)(s->splits * s->sharers)),
         limited_log((float)s->stages),
-        limited_log(tensor_panels * (float)s->slices),
+        limited_log(busy_panels * (float)s->slices),
         limited_log(weight_bytes / (float)info->cache_bytes),
         tanhf(8.0F * limited_log(d.load)), /* A few blocks too many cost a second wave. */
         tanhf(8.0F * limited_log(d.load / d.resident)),
         (float)layout.panels / (d.row_tiles * panels),
-        (float)(layout.encoding == TMM_ENCODING_TILED),
+        (float)plain,
         limited_log(chunks / 16.0F),
-        fminf(4.0F, d.waves * launch_time / estimate)}; /* Every wave has to start up. */
+        fminf(4.0F, d.waves * rates.start / estimate)}; /* Every wave has to start up. */
     memcpy(features, inputs, sizeof inputs);
     return logf(estimate);
 }

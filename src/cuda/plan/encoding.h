@@ -33,15 +33,15 @@ typedef struct tmm_encoding_traits {
     /* So many values of k are summed apart, and the sum is then scaled, which rounds no weight. 0
      * where the decoded values are exact as they are. */
     int32_t span;
-    int32_t registers; /* What a wgmma consumer needs for up to 16 tokens. */
+    bool offsets; /* Whether a span may also add an offset times its sum of x. */
 } tmm_encoding_traits;
 
 TMM_CONSTANT tmm_encoding_traits tmm_traits_of(tmm_encoding encoding) {
     TMM_CONSTANT_TABLE tmm_encoding_traits all[] = {
 #define UP_TO(bytes) (-(bytes))
-#define TMM_ENCODING(name, file, dtypes, chunk, body, trailer, row, work, span, registers)        \
-    {TMM_X_##dtypes, chunk, body,     (trailer) < 0 ? -(trailer) : (trailer), (trailer) < 0, row, \
-     work,           span,  registers},
+#define TMM_ENCODING(name, file, dtypes, chunk, body, trailer, row, work, span, offsets)        \
+    {TMM_X_##dtypes, chunk, body,   (trailer) < 0 ? -(trailer) : (trailer), (trailer) < 0, row, \
+     work,           span,  offsets},
 #include "cuda/plan/encodings.inc"
 #undef TMM_ENCODING
 #undef UP_TO

@@ -4,14 +4,17 @@ enum { SECTION_ALIGNMENT = 128, GROUP_OF_A_UNIT = 128 };
 
 static bool has_one_group(const tmm_weight *packed) { return packed->group_size >= packed->k; }
 
+static bool has_short_entries(const tmm_weight *packed) {
+    return packed->scale_dtype != TMM_F32 && packed->zero != TMM_ZERO_OFFSET;
+}
+
 static bool has_one_entry_a_unit(const tmm_weight *packed) {
-    return packed->scale_dtype != TMM_F32 && packed->zero != TMM_ZERO_OFFSET &&
+    return has_short_entries(packed) &&
            (packed->group_size == GROUP_OF_A_UNIT || has_one_group(packed));
 }
 
 static bool has_short_trailers(const tmm_weight *packed) {
-    return packed->scale_dtype != TMM_F32 && !has_one_group(packed) &&
-           GROUP_OF_A_UNIT % packed->group_size == 0;
+    return has_short_entries(packed) && GROUP_OF_A_UNIT % packed->group_size == 0;
 }
 
 /* No default, so that the compiler reports a format that is left out. */

@@ -39,10 +39,10 @@ enum {
     TMM_PANELS_PER_WARPGROUP = 4
 };
 
-/* Scaled spans need a second set of sums, and so twice the registers. */
+/* Scaled spans need a second set of sums, which short ones would spend all their time on. */
 TMM_CONSTANT int32_t tmm_most_tokens(tmm_cuda_family family, tmm_encoding encoding) {
     if (family == TMM_FAMILY_MMA) return 32;
-    return family == TMM_FAMILY_WGMMA && !tmm_traits_of(encoding).span ? 128 : 64;
+    return family == TMM_FAMILY_WGMMA && tmm_traits_of(encoding).span % 128 == 0 ? 128 : 64;
 }
 
 /* A thread's registers decide how many blocks share a multiprocessor. Too few are far worse than
@@ -52,15 +52,18 @@ TMM_CONSTANT int32_t tmm_registers(tmm_cuda_family family, tmm_encoding encoding
     const tmm_encoding_traits traits = tmm_traits_of(encoding);
     const bool deep = traits.chunk > TMM_LINE;
     if (family == TMM_FAMILY_MMA) {
-        if (tokens > 16) return 128;
-        if (deep) return panels > 1 ? 96 : tokens > 8 || traits.span == TMM_STRIP ? 80 : 64;
+        if (tokens > 16 || (deep && tokens > 8 && panels > 1)) return 128;
+        if (deep) return panels > 1 || tokens > 8 || traits.offsets ? 96 : 72;
         if (traits.trailer_bytes) return 96;
         return tokens > 8 && (panels > 1 || encoding == TMM_ENCODING_PLAIN) ? 80 : 64;
     }
-    if (tokens > 64 || (tokens > 32 && deep && traits.span)) return 128;
+    if (tokens > 64) return traits.span ? 168 : 128;
+    if (tokens > 32) return family != TMM_FAMILY_WGMMA || (deep && traits.span) ? 128 : 96;
     if (tokens > 16) return 96;
-    if (family == TMM_FAMILY_WGMMA) return traits.registers;
-    return traits.span == TMM_STRIP ? 72 : 56;
+    if (traits.offsets) return 80;
+    if (family != TMM_FAMILY_WGMMA && traits.trailer_bytes && !deep) return 72;
+    if (traits.span && traits.span < 128) return 72;
+    return traits.span && family == TMM_FAMILY_WGMMA && tokens > 8 ? 64 : 56;
 }
 
 /* How many neighbouring panels have one owner (mailbox.cuh). Two fill a sector of the output. */

@@ -61,13 +61,25 @@ TMM_DEVICE uint32_t multiply_pairs(uint32_t a, uint32_t b) {
 }
 
 template <typename T>
-TMM_DEVICE uint32_t subtract_pairs(uint32_t a, uint32_t b) {
+TMM_DEVICE uint32_t multiply_add_pairs(uint32_t a, uint32_t b, uint32_t c) {
     if constexpr (is_bf16<T>) {
-        asm("fma.rn.bf16x2 %0, %1, %2, %0;" : "+r"(a) : "r"(b), "r"(0xBF80BF80U));
+        asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
     } else {
-        asm("sub.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+        asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
     }
     return a;
+}
+
+template <typename T>
+TMM_DEVICE constexpr uint32_t power_of_two_pair(int exponent) {
+    return 0x00010001U * (is_bf16<T> ? (127 + exponent) << 7 : (15 + exponent) << 10);
+}
+
+constexpr uint32_t BOTH_SIGNS = 0x80008000U;
+
+template <typename T>
+TMM_DEVICE uint32_t subtract_pairs(uint32_t a, uint32_t b) {
+    return multiply_add_pairs<T>(b, power_of_two_pair<T>(0) | BOTH_SIGNS, a);
 }
 
 // Multiplies both of `pair` by the low or the high one of `factors`. ptxas folds the choice into

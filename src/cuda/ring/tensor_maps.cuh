@@ -15,10 +15,9 @@ inline bool gains_by_long_reads(const Arguments &a, const Launch &launch) {
 
 inline tmm_status map_x(CUtensorMap &map, const Arguments &a, const Launch &launch) {
     const int64_t rows = a.grouped ? launch.problem.groups.rows : a.m;
-    const tmm_cuda_map_axis axes[] = {
-        {a.k, 1, TMM_LINE},
-        {rows, a.x.row_stride, a.schedule.tokens / a.schedule.sharers},
-        {launch.problem.batch, a.x.batch_stride, 1}};
+    const tmm_cuda_map_axis axes[] = {{a.k, 1, TMM_LINE},
+                                      {rows, a.x.row_stride, a.x_rows / a.schedule.sharers},
+                                      {launch.problem.batch, a.x.batch_stride, 1}};
     return tmm_cuda_encode_map(&map, a.x.data, axes, 3, false, launch.err);
 }
 

@@ -170,7 +170,7 @@ TMM_DEVICE void produce_x(const Arguments &a, const Tile &tile, const CUtensorMa
     uint16_t blocks = 0;
     for (int i = 0; i < sharers; i++) blocks |= 1 << (i * a.schedule.splits + tile.split);
     const auto request = [&](int i) {
-        arrive_expecting(ring.full(ring.stage), Ring::X_BYTES);
+        arrive_expecting(ring.full(ring.stage), a.x_rows * Ring::LINES * TMM_ROW_BYTES);
 #pragma unroll
         for (int line = 0; line < Ring::LINES; line++) {
             const int3 box =

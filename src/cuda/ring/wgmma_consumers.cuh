@@ -91,70 +91,64 @@ TMM_DEVICE void consume_scaled_lines(float (&sums)[SUMS], Walk<Ring> walk, const
     }
 }
 
-// Chunks of two lines, in pieces: while one piece is multiplied, the next is decoded into a second
-// set of registers. With many tokens that goes on across chunks, at the price of handing each stage
-// back later.
+// Chunks of two lines, strip by strip: while one is multiplied, the next is decoded into other
+// registers. In longer runs, all warpgroups would decode at once and then all wait for the tensor
+// cores. With many tokens this goes on across chunks, at the price of handing each stage back
+// later.
 template <typename T, int SUMS, typename Ring, typename Reader>
-TMM_DEVICE void consume_pieces(float (&sums)[SUMS], Walk<Ring> walk, const Reader &reader) {
+TMM_DEVICE void consume_strips(float (&sums)[SUMS], Walk<Ring> walk, const Reader &reader) {
     using Format = Traits<Ring::ENCODING>;
-    constexpr int SPAN = Format::SPAN_STRIPS, PIECE = SPAN == 1 ? 1 : 2; // In strips.
-    constexpr int PIECES = Format::STRIPS / PIECE;
+    constexpr int SPAN = Format::SPAN_STRIPS, LAST = Format::STRIPS - 1;
+    constexpr bool LOOKS_AHEAD =
+        Ring::WIDE && (SPAN == 0 || Ring::TOKENS <= 64); // As registers allow.
     typename Reader::Unit unit;
-    uint32_t w[2][8 * PIECE];
+    Strip w[2];
     Scales decoded;
     float span_sums[SUMS];
     typename Walk<Ring>::Receipt left = {};
 
-    const auto decode = [&](int piece) {
-#pragma unroll
-        for (int s = 0; s < PIECE; s++)
-            decoded = reader.decode(w[piece % 2] + 8 * s, unit, piece * PIECE + s);
-    };
-    const auto end_span = [&](const Scales &scales, uint32_t(&spent)[8 * PIECE], uint64_t x) {
+    const auto decode = [&](int strip) { decoded = reader.decode(w[strip % 2], unit, strip); };
+    const auto add_span = [&](float2 scales) {
         wgmma_wait<0>();
         pin(span_sums);
-        add_scaled(sums, span_sums, scales.factor);
-        if constexpr (Format::HAS_OFFSETS) {
-            if (!reader.has_offsets()) return;
-#pragma unroll
-            for (uint32_t &pair : spent) pair = PAIR_OF_ONES<T>;
-            start_steps<T, false>(span_sums, spent, x);
-            wgmma_wait<0>();
-            pin(span_sums);
-            add_scaled(sums, span_sums, scales.offset);
-        }
+        add_scaled(sums, span_sums, scales);
     };
 
-    if (Ring::WIDE && walk.chunks_left > 0) walk.load(reader, unit), decode(0);
+    if (LOOKS_AHEAD && walk.chunks_left > 0) walk.load(reader, unit), decode(0);
 #pragma unroll 1
     while (walk.chunks_left > 0) {
-        if (!Ring::WIDE) walk.load(reader, unit), decode(0);
+        if (!LOOKS_AHEAD) walk.load(reader, unit), decode(0);
         const uint64_t chunk_of_x = describe_x(walk.ring);
 #pragma unroll
-        for (int piece = 0; piece < PIECES; piece++) {
-            const int strip = piece * PIECE;
-            const bool last = piece == PIECES - 1;
+        for (int strip = 0; strip <= LAST; strip++) {
             const uint64_t x = chunk_of_x + strip / 2 * (Ring::LINE_BYTES / 16) + strip % 2 * 4;
             const Scales scales = decoded;
+            Strip &own = w[strip % 2];
             if constexpr (SPAN == 0) {
-                start_steps<T, true>(sums, w[piece % 2], x);
+                start_steps<T, true>(sums, own, x);
             } else if (strip % SPAN == 0) {
-                start_steps<T, false>(span_sums, w[piece % 2], x);
+                start_steps<T, false>(span_sums, own, x);
             } else {
-                start_steps<T, true>(span_sums, w[piece % 2], x);
+                start_steps<T, true>(span_sums, own, x);
             }
-            if (last) left = walk.advance();
-            const bool goes_on = !last || (Ring::WIDE && walk.chunks_left > 0);
-            if (last && goes_on) walk.load(reader, unit);
+            if (strip == LAST) left = walk.advance();
+            const bool goes_on = strip < LAST || (LOOKS_AHEAD && walk.chunks_left > 0);
+            if (strip == LAST && goes_on) walk.load(reader, unit);
             if (SPAN != 1) wgmma_wait<1>(); // Frees the other set of registers.
-            if (SPAN == 0 && Ring::WIDE && piece == 0) walk.template hand_back<true>(left);
-            if (goes_on) decode((piece + 1) % PIECES);
+            if (SPAN == 0 && LOOKS_AHEAD && strip == 0) walk.template hand_back<true>(left);
+            if (goes_on) decode((strip + 1) % Format::STRIPS);
             if constexpr (SPAN > 0) {
-                if ((strip + PIECE) % SPAN == 0) end_span(scales, w[piece % 2], x);
+                if ((strip + 1) % SPAN == 0) add_span(scales.factor);
+            }
+            if constexpr (Format::HAS_OFFSETS) {
+                if (!reader.has_offsets()) continue;
+                fill_with_ones<T, Ring::ENCODING>(own);
+                start_steps<T, false>(span_sums, own, x);
+                add_span(scales.offset);
             }
         }
-        if (SPAN == 0 && !Ring::WIDE) wgmma_wait<0>();
-        if (SPAN > 0 || !Ring::WIDE) walk.hand_back(left);
+        if (SPAN == 0 && !LOOKS_AHEAD) wgmma_wait<0>();
+        if (SPAN > 0 || !LOOKS_AHEAD) walk.hand_back(left);
     }
     wgmma_wait<0>();
 }
@@ -168,7 +162,7 @@ __global__ void __maxnreg__(tmm_registers(TMM_FAMILY_WGMMA, ENCODING, 1, TOKENS)
             if (ENCODING == TMM_ENCODING_PLAIN && a.whole_panels) {
                 consume_in_place<T>(sums, walk, panel);
             } else if constexpr (Traits<ENCODING>::LINES > 1) {
-                consume_pieces<T>(sums, walk, open_reader());
+                consume_strips<T>(sums, walk, open_reader());
             } else if constexpr (Traits<ENCODING>::SPAN_STRIPS > 0) {
                 consume_scaled_lines<T>(sums, walk, open_reader());
             } else {
