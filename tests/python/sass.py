@@ -2,6 +2,7 @@
 
 import re
 import subprocess
+from pathlib import Path
 from typing import NamedTuple
 
 _INSTRUCTION = re.compile(r"\s+/\*([0-9a-f]{4,})\*/\s+(@!?U?P\w+ )?([\w.]+) ?(.*?)\s*;")
@@ -31,9 +32,30 @@ def parse(listing):
     return kernels
 
 
+def extract(library, folder):
+    """Returns one file of machine code for each source file and architecture."""
+    command = ["cuobjdump", "--extract-elf", "all", str(library)]
+    subprocess.run(command, cwd=folder, capture_output=True, check=True)
+    return sorted(Path(folder).iterdir())
+
+
 def disassemble(path):
     command = ["cuobjdump", "--dump-sass", str(path)]
     return parse(subprocess.run(command, capture_output=True, text=True, check=True).stdout)
+
+
+def main_loops(code):
+    """The innermost loops that use the tensor cores."""
+    loops = [
+        (target, instruction.address)
+        for instruction in code
+        if instruction.opcode.startswith("BRA")
+        and (target := int(instruction.operands[-1], 16)) < instruction.address
+    ]
+    tensor = [each.address for each in code if each.opcode.startswith(("HMMA", "HGMMA"))]
+    around = ([loop for loop in loops if loop[0] <= address <= loop[1]] for address in tensor)
+    innermost = {min(found, key=lambda loop: loop[1] - loop[0]) for found in around if found}
+    return [[each for each in code if first <= each.address <= last] for first, last in innermost]
 
 
 def reachable_states(code, start, step):

@@ -1,30 +1,14 @@
-"""Races that ptxas can bring into the kernels, looked for in the machine code that it made."""
+"""Races and spills that ptxas can bring into the kernels, looked for in the machine code that it made."""
 
 import re
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 import sass
 import thinmm._core
-
-
-@pytest.fixture(scope="module")
-def kernels():
-    """The multiplication kernels of the architectures that have dependent launch."""
-    library = Path(thinmm._core.__file__)
-    if b"wgmma_kernel" not in library.read_bytes():
-        pytest.skip("built without CUDA")
-    if not shutil.which("cuobjdump"):
-        pytest.skip("needs cuobjdump")
-    found = {
-        name: code
-        for (architecture, name), code in sass.disassemble(library).items()
-        if "mma_kernel" in name and architecture != "sm_80"
-    }
-    assert any("wgmma" in name for name in found)
-    assert not all("wgmma" in name for name in found)
-    return found
 
 
 def opcodes_before_the_wait(code):
@@ -58,28 +42,95 @@ def overwritten_fragments(code):
     ]
 
 
-def test_no_load_takes_the_path_that_ignores_the_wait(kernels):
-    for name, code in kernels.items():
-        assert not [i for i in code if i.opcode.startswith("LDG") and "CONSTANT" in i.opcode], name
+class Kernel(NamedTuple):
+    """What the tests ask of a kernel. All of the code would fill gigabytes."""
+
+    name: str
+    architecture: str
+    opcodes: set
+    before_the_wait: set
+    in_main_loops: set
+    overwritten: list
 
 
-def test_nothing_is_stored_before_the_wait(kernels):
-    for name, code in kernels.items():
-        assert any(instruction.opcode.startswith("STG") for instruction in code), name
-        assert not [o for o in opcodes_before_the_wait(code) if o.startswith("STG")], name
+def study(path):
+    return [
+        Kernel(
+            name,
+            architecture,
+            {instruction.opcode for instruction in code},
+            opcodes_before_the_wait(code) if has(code, "ACQBULK") else set(),
+            {instruction.opcode for loop in sass.main_loops(code) for instruction in loop},
+            overwritten_fragments(code) if has(code, "HGMMA") else [],
+        )
+        for (architecture, name), code in sass.disassemble(path).items()
+    ]
 
 
-def test_no_bias_or_residual_is_loaded_before_the_wait(kernels):
+def has(code, prefix):
+    return any(instruction.opcode.startswith(prefix) for instruction in code)
+
+
+def starting(opcodes, *prefixes):
+    return [opcode for opcode in opcodes if opcode.startswith(prefixes)]
+
+
+@pytest.fixture(scope="module")
+def kernels(tmp_path_factory):
+    """Every kernel, for every architecture that was built."""
+    library = Path(thinmm._core.__file__)
+    if b"wgmma_kernel" not in library.read_bytes():
+        pytest.skip("built without CUDA")
+    if not shutil.which("cuobjdump"):
+        pytest.skip("needs cuobjdump")
+    with ThreadPoolExecutor(3) as pool:
+        files = pool.map(study, sass.extract(library, tmp_path_factory.mktemp("machine_code")))
+        return [kernel for file in files for kernel in file]
+
+
+@pytest.fixture(scope="module")
+def dependent(kernels):
+    """Those that may start while the kernel before them runs."""
+    found = [kernel for kernel in kernels if "ACQBULK" in kernel.opcodes]
+    assert any("wgmma_kernel" in kernel.name for kernel in found)
+    return found
+
+
+def test_every_multiplication_waits_wherever_it_can_start_early(kernels):
+    for kernel in kernels:
+        if "mma_kernel" in kernel.name and not re.fullmatch(r"sm_8\d", kernel.architecture):
+            assert "ACQBULK" in kernel.opcodes, kernel[:2]
+
+
+def test_no_load_takes_the_path_that_ignores_the_wait(dependent):
+    for kernel in dependent:
+        assert not [o for o in starting(kernel.opcodes, "LDG") if "CONSTANT" in o], kernel[:2]
+
+
+def test_nothing_is_stored_before_the_wait(dependent):
+    for kernel in dependent:
+        assert starting(kernel.opcodes, "STG", "ST."), kernel[:2]
+        assert not starting(kernel.before_the_wait, "STG", "ATOMG", "REDG", "RED."), kernel[:2]
+
+
+def test_no_bias_or_residual_is_loaded_before_the_wait(dependent):
     """Some instances do load early: packed tables and scales, and a static strided weight."""
-    plain_or_tiled = [n for n in kernels if re.search("tmm_encoding[01]E(?!.*Lb1E)", n)]
+    plain_or_tiled = [
+        k for k in dependent if re.search("mma_kernel.*tmm_encoding[01]E(?!.*Lb1E)", k.name)
+    ]
     assert plain_or_tiled
-    for name in plain_or_tiled:
-        assert not [o for o in opcodes_before_the_wait(kernels[name]) if o.startswith("LDG.")], name
+    for kernel in plain_or_tiled:
+        assert not starting(kernel.before_the_wait, "LDG."), kernel[:2]
 
 
 def test_fragments_stay_put_until_their_wgmma_has_ended(kernels):
-    for name, code in kernels.items():
-        assert not overwritten_fragments(code), name
+    assert not [kernel[:2] for kernel in kernels if kernel.overwritten]
+
+
+def test_no_multiplication_spills_in_its_main_loop(kernels):
+    dense = [kernel for kernel in kernels if "mma_kernel" in kernel.name]
+    assert all(kernel.in_main_loops for kernel in dense)
+    assert not [kernel[:2] for kernel in dense if starting(kernel.in_main_loops, "LDL", "STL")]
 
 
 @pytest.mark.parametrize(("register", "is_found"), [("R90", True), ("R104", False)])

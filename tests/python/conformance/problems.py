@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 
 import thinmm
 import torch
+from packed_weights import two_to_a_byte
 from reference import Expected, assert_close, assert_exact, expected
 from thinmm._capture import garbage_kept
 
 # "transposed" is a plain weight that is stored as [k, n].
-FORMATS = ["plain", "transposed", "tiled", "lossless", "fp8", "fp8_blocks"]
+GROUP_SIZES = {"int4": 128, "int4_by_32": 32, "int8_by_96": 96, "mxfp4": 32, "nvfp4": 16}
+FORMATS = ["plain", "transposed", "tiled", "lossless", "fp8", "fp8_blocks", *GROUP_SIZES]
 DECODE_ROWS = (1, 4, 8, 16, 32, 64, 128)
 
 
@@ -44,14 +46,35 @@ class Weight(NamedTuple):
     values: torch.Tensor
 
 
+def in_groups(name, values, source):
+    format, size, (n, k) = name.partition("_")[0], GROUP_SIZES[name], values.shape
+    numbers = values.float().nan_to_num().round().clamp(-4, 4)
+    scale = source.powers_of_two(n, math.ceil(k / size))
+    exact = numbers * scale.repeat_interleave(size, 1)[:, :k]
+    if format == "int8":
+        codes = numbers.to(torch.int8)
+        return Weight(thinmm.pack(codes, format, scale=scale, group_size=size), exact)
+    if format == "int4":
+        zero = source.integers(*scale.shape, dtype=torch.int8) + 7
+        codes = numbers + zero.repeat_interleave(size, 1)[:, :k]
+        parts = {"scale": scale.to(source.dtype), "zero": zero.byte(), "group_size": size}
+    else:
+        codes = numbers.abs() + numbers.abs().clamp(max=2) + 8 * (numbers < 0)  # As e2m1.
+        dtype = torch.float8_e8m0fnu if format == "mxfp4" else torch.float8_e4m3fn
+        parts = {"scale": scale.to(dtype)}
+    return Weight(thinmm.pack(two_to_a_byte(codes), format, k=k, **parts), exact)
+
+
 def in_format(format, values, source):
-    """Stores `values`. For fp8 they are rounded to codes, and get scales that keep sums exact."""
+    """Stores `values`. For a lossy format they are rounded to codes; its scales keep sums exact."""
     if format == "plain":
         return Weight(values, values)
     if format == "transposed":
         return Weight(values.t().contiguous().t(), values)
     if format in ("tiled", "lossless"):
         return Weight(thinmm.pack(values, format), values)
+    if format in GROUP_SIZES:
+        return in_groups(format, values, source)
     n, k = values.shape
     codes = values.to(torch.float8_e4m3fn)
     if format == "fp8":

@@ -40,7 +40,7 @@ def test_every_tactic_finishes_when_most_of_its_threads_have_no_work(m, n, k, fo
     assert_all(*run_every_tactic(x, weight.argument), expected(x, weight.values))
 
 
-@pytest.mark.parametrize("format", ["plain", "tiled", "lossless", "fp8"])
+@pytest.mark.parametrize("format", ["plain", "tiled", "lossless", "fp8", "int4", "nvfp4"])
 @pytest.mark.parametrize(("m", "n", "k"), [(0, 16, 64), (3, 0, 64), (3, 16, 0), (300, 16, 0)])
 def test_empty_dimensions_give_an_empty_result_or_the_bias(m, n, k, format, device):
     source = Values(device)
