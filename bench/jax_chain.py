@@ -4,6 +4,7 @@ import argparse
 import functools
 import os
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from typing import Any
@@ -11,8 +12,8 @@ from typing import Any
 import figures
 import jax
 import jax.numpy as jnp
+import numpy as np
 import thinmm
-import torch
 from thinmm._bench.machine import choose_device
 from thinmm._bench.tables import Table
 
@@ -38,13 +39,25 @@ def xla_linear(x: Any, weight: Any, *, spec: str, residual: Any = None, **gated:
     return y if residual is None else y + residual
 
 
-def in_cuda_graph(x: torch.Tensor, layers: list[list[Any]]) -> Run:
+def normal(device: str, deviation: float, *shape: int) -> Any:
+    """On the CPU without PyTorch, whose threads thinmm would otherwise use in place of its own."""
+    if device == "cpu":
+        values = deviation * np.random.default_rng(shape).standard_normal(shape, np.float32)
+        return values.astype(jnp.bfloat16)
+    import torch
+
+    return torch.empty(shape, dtype=torch.bfloat16, device=device).normal_(0, deviation)
+
+
+def in_cuda_graph(x: Any, layers: list[list[Any]]) -> Run:
+    import torch
+
     chain(thinmm.linear, x, layers)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         result = chain(thinmm.linear, x, layers)
 
-    def replay() -> torch.Tensor:
+    def replay() -> Any:
         graph.replay()
         return result
 
@@ -56,10 +69,10 @@ def seconds_a_run(run: Run, repeats: int) -> float:
     start = time.perf_counter()
     for _ in range(repeats):
         result = run()
-    if isinstance(result, torch.Tensor):
-        torch.cuda.synchronize()
-    else:
+    if isinstance(result, jax.Array):
         result.block_until_ready()
+    else:
+        sys.modules["torch"].cuda.synchronize()
     return (time.perf_counter() - start) / repeats
 
 
@@ -70,21 +83,21 @@ def race(runs: dict[str, Run], repeats: int) -> dict[str, float]:
 
 def check(runs: dict[str, Run]) -> None:
     """The contenders round at different points, so they agree only to a few steps of bf16."""
-    results = {name: thinmm.convert(run(), "torch").float() for name, run in runs.items()}
+    results = {
+        name: thinmm.convert(run(), "numpy", device="cpu").astype(np.float32)
+        for name, run in runs.items()
+    }
     expected = next(iter(results.values()))
     for name, result in results.items():
-        if not (result - expected).abs().max() <= 2**-5 * expected.abs().max():
+        if not abs(result - expected).max() <= 2**-5 * abs(expected).max():
             raise SystemExit(f"{name} disagrees with XLA")
 
 
 def chain_table(device: str, layer_count: int) -> Table:
-    def normal(deviation: float, *shape: int) -> torch.Tensor:
-        return torch.empty(shape, dtype=torch.bfloat16, device=device).normal_(0, deviation)
-
-    tensors = [[normal(0.02, *shape) for shape in SHAPES] for _ in range(layer_count)]
+    tensors = [[normal(device, 0.02, *shape) for shape in SHAPES] for _ in range(layer_count)]
     plain = jax.tree.map(lambda tensor: thinmm.convert(tensor, "jax"), tensors)
     packed = jax.tree.map(thinmm.pack, plain)
-    contenders = {
+    contenders: dict[str, tuple[Callable[..., Any], Any]] = {
         "XLA, [N, K]": (functools.partial(xla_linear, spec="mk,nk->mn"), plain),
         "XLA, [K, N]": (
             functools.partial(xla_linear, spec="mk,kn->mn"),
@@ -99,7 +112,7 @@ def chain_table(device: str, layer_count: int) -> Table:
         for_torch = jax.tree.map(thinmm.pack, tensors)
     rows = []
     for m in (1, 16):
-        x = normal(0.5, m, HIDDEN)
+        x = normal(device, 0.5, m, HIDDEN)
         runs: dict[str, Run] = {
             name: functools.partial(
                 jax.jit(functools.partial(chain, linear)), thinmm.convert(x, "jax"), weights
@@ -115,7 +128,7 @@ def chain_table(device: str, layer_count: int) -> Table:
             [str(m), name, f"{1e6 * seconds / layer_count:.1f}", f"{peer / seconds:.2f}"]
             for name, seconds in times.items()
         ]
-    title = f"A chain of {layer_count} of Llama-3-8B's layers, JAX {jax.__version__}"
+    title = f"Llama-3-8B's multiplications ({layer_count} of its layers), JAX {jax.__version__}"
     return Table(title, ["M", "contender", "us a layer", "speed against XLA's best"], rows, 2)
 
 

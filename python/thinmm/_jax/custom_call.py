@@ -49,8 +49,10 @@ def _like_operands(shape: tuple[int, ...], dtype: str, arrays: Sequence[Any]) ->
 def _gathered(array: Any) -> Any:
     """XLA gathers a custom call's operands. Where types show sharding, a derivative must too."""
     sharding = jax.typeof(array).sharding
-    whole = jax.sharding.NamedSharding(sharding.mesh, jax.sharding.PartitionSpec())
-    return jax.sharding.reshard(array, whole) if any(sharding.spec) else array
+    if not any(sharding.spec):
+        return array
+    whole = jax.sharding.NamedSharding(sharding.mesh, jax.P())  # type: ignore[no-untyped-call]
+    return jax.sharding.reshard(array, whole)  # type: ignore[no-untyped-call]
 
 
 def _emit(operation: Operation, call: Any) -> Any:

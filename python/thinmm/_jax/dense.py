@@ -52,7 +52,7 @@ _ACTIVATIONS: dict[str | None, Callable[..., Any]] = {
 
 
 def activate(sums: Any, call: Any) -> Any:
-    value, partner = sums, 1
+    value, partner = sums, jnp.ones_like(sums)
     if call.gate == "halves":
         value, partner = jnp.split(sums, 2, -1)
     elif call.gate:
@@ -100,20 +100,14 @@ def _more_matrices(call: Call, mapped: set[str], size: int) -> Call | None:
     return merged._replace(x=widened(merged.x), weight=weight)
 
 
-_OPERANDS = ("x", "weight", "bias", "residual", "norm")
 LINEAR = Operation(
     "linear",
-    _OPERANDS,
-    ("x", "weight"),
-    ("weight",),
-    functools.partial(_product, is_linear=True),
-    functools.partial(more_rows, ("x", "residual")),
+    operands=("x", "weight", "bias", "residual", "norm"),
+    required=("x", "weight"),
+    weights=("weight",),
+    formula=functools.partial(_product, is_linear=True),
+    merge=functools.partial(more_rows, ("x", "residual")),
 )
-MATMUL = Operation(
-    "matmul",
-    _OPERANDS,
-    ("x", "weight"),
-    ("weight",),
-    functools.partial(_product, is_linear=False),
-    _more_matrices,
+MATMUL = LINEAR._replace(
+    name="matmul", formula=functools.partial(_product, is_linear=False), merge=_more_matrices
 )

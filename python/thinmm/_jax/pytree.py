@@ -41,8 +41,8 @@ def _stamp_width(origin: Origin) -> int:
 def _platform_of(array: Any) -> str | None:
     if isinstance(array, jax.core.Tracer) or not isinstance(array, jax.Array):
         return "cpu" if isinstance(array, np.ndarray) else None
-    platform: str = next(iter(array.sharding.device_set)).platform
-    return platform
+    device: Any = next(iter(array.sharding.device_set))
+    return str(device.platform)
 
 
 def _make_leaves(packed: PackedWeight) -> None:

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 import mlx.core as mx
-from mlx import nn
+from mlx.nn.layers import embedding, quantized
+from mlx.nn.layers import linear as dense
 
 from thinmm._errors import Error
 from thinmm._gemm import linear
@@ -46,19 +47,19 @@ class _Embedding(Accelerated):
         return self._multiply(_dense, super().as_linear, x)  # type: ignore[misc]
 
 
-class Linear(_Linear, nn.Linear):
+class Linear(_Linear, dense.Linear):
     pass
 
 
-class QuantizedLinear(_Linear, nn.QuantizedLinear):
+class QuantizedLinear(_Linear, quantized.QuantizedLinear):
     pass
 
 
-class Embedding(_Embedding, nn.Embedding):
+class Embedding(_Embedding, embedding.Embedding):
     pass
 
 
-class QuantizedEmbedding(_Embedding, nn.QuantizedEmbedding):
+class QuantizedEmbedding(_Embedding, quantized.QuantizedEmbedding):
     pass
 
 

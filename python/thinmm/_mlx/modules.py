@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import mlx.core as mx
-from mlx import nn
+from mlx.nn.layers.embedding import Embedding
+from mlx.nn.layers.quantized import QuantizedEmbedding
 from mlx.utils import tree_flatten
 
 from thinmm._choices import format_for, skipped_names
@@ -14,7 +15,7 @@ from thinmm._mlx import layers
 from thinmm._mlx.weights import Cache, obstacle
 from thinmm._report import Report
 
-_EMBEDDINGS = (nn.Embedding, nn.QuantizedEmbedding)
+_EMBEDDINGS = (Embedding, QuantizedEmbedding)
 
 
 def _subclasses() -> dict[type, type]:
@@ -36,12 +37,14 @@ def _why_not_here() -> str | None:
 
 
 def _bytes_of(module: Any) -> int:
-    return sum(array.nbytes for _, array in tree_flatten(module.parameters()))
+    return sum(array.nbytes for array in dict(tree_flatten(module.parameters())).values())
 
 
 def _candidates(modules: dict[str, Any], bases: tuple[type, ...]) -> dict[str, tuple[Any, bool]]:
     """The layers that multiply, each with whether it is the output head."""
-    found = {name: module for name, module in modules.items() if isinstance(module, bases)}
+    found: dict[str, Any] = {
+        name: module for name, module in modules.items() if isinstance(module, bases)
+    }
     rows = {name: module["weight"].shape[-2] for name, module in found.items()}
     vocabularies = {rows[name] for name in found if isinstance(found[name], _EMBEDDINGS)}
     widths = {rows[name] for name in found if not isinstance(found[name], _EMBEDDINGS)}
@@ -78,7 +81,8 @@ def accelerate(
             changed[name], sizes[name] = prepared.format, _bytes_of(module)
             added += prepared.nbytes
     before = sum(sizes.values())
-    left = {"other parameters": _bytes_of(model) - before}
+    rest = _bytes_of(model) - before
+    left = {"other parameters": rest} if rest else {}
     notes = ("MLX's own arrays stay beside the packed ones, for saving and mx.compile",)
     return Report(
         changed, [], {}, skipped, before, before + added, left, notes=notes if added else ()
