@@ -4,6 +4,7 @@ import argparse
 import copy
 import importlib.metadata
 import tempfile
+import time
 from pathlib import Path
 from typing import Any
 
@@ -53,9 +54,9 @@ def token_errors(model: Any, tokens: list[int], exact: Any) -> Any:
 
 
 def tokens_a_second(model: Any, tokenizer: Any, count: int) -> float:
-    """mlx-lm's own figure, which leaves the prompt out."""
-    *_, last = mlx_lm.stream_generate(model, tokenizer, PROMPT, max_tokens=count)
-    return float(last.generation_tps)
+    """From the median time between two tokens, which leaves the prompt out."""
+    stream = mlx_lm.stream_generate(model, tokenizer, PROMPT, max_tokens=count)
+    return 1 / float(np.median(np.diff([time.perf_counter() for _ in stream])))
 
 
 def measure(name: str, bits: int, figure: str, count: int) -> list[str]:
@@ -79,7 +80,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("figure", choices=["speed", "accuracy"])
     parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--tokens", type=int, default=16)
+    parser.add_argument("--tokens", type=int, default=8)
     parser.add_argument("--json", type=Path, metavar="FILE", help="save the table too")
     args = parser.parse_args()
     mx.set_default_device(mx.Device(mx.cpu))
