@@ -1,8 +1,10 @@
 """Every public function, with each argument replaced by each of many wrong values."""
 
+import functools
 import inspect
 import itertools
 import pathlib
+import tempfile
 import pickle
 import subprocess
 import sys
@@ -55,6 +57,16 @@ def gemm(first, second, weight):
     return {first: ones(2, 8), second: weight, "out": ones(2, 4)}
 
 
+@functools.cache
+def checkpoint_folder():
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    folder = tempfile.TemporaryDirectory()
+    config = AutoConfig.for_model("gpt2", n_embd=64, n_head=1, n_layer=1, vocab_size=64)
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder.name)
+    return folder
+
+
 def choices():
     plan = thinmm.plan_linear(ones(2, 8), ones(4, 8))
     return [(plan, plan.tactic)]
@@ -82,6 +94,11 @@ VALID = {
     "convert": lambda: {"array": ones(2), "to": "numpy"},
     "call": lambda: {"operation": lambda a: a, "arrays": ones(2), "using": "numpy"},
     "accelerate": lambda: {"model": model()},
+    "load": lambda: {
+        "name_or_folder": checkpoint_folder().name,
+        "device": "cpu",
+        "local_files_only": True,
+    },
     "restore": lambda: {"model": model()},
     "explain": lambda: {"what": 1},
     "set_threads": lambda: {"count": 0},
@@ -135,6 +152,7 @@ ACCEPTED = {
     "norm_offset": NUMBERS,
     "operation": {"class"},  # What an operation raises is its own affair.
     "backend": ANYTHING,
+    "from_pretrained_arguments": ANYTHING,  # They are transformers' to check.
     ("convert", "array"): CONVERTIBLE | {"object array", "text array"},  # Already NumPy's.
     ("tgv.cutedsl_bf16_gemm", "tactic"): ANYTHING,
     ("tgv.mm_bf16", "out_dtype"): ANYTHING,  # `out` decides.

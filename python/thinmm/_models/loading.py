@@ -31,8 +31,9 @@ from thinmm._models.checkpoints.format import ACTIVATIONS_NOTE
 from thinmm._models.checkpoints.packing import run_jobs
 from thinmm._models.checkpoints.saving import save_codes_from_now_on
 from thinmm._models.checkpoints.schedule import Choices, harmless_strays, schedule, settle_ties
-from thinmm._models.checkpoints.sizes import estimate
+from thinmm._models.checkpoints.sizes import stored_schemes
 from thinmm._models.checkpoints.sources import UNUSED_SCALE, find_sources
+from thinmm._models.survey import matching_modules
 from thinmm._models.window import Window
 
 
@@ -46,15 +47,17 @@ def load(name: str, choices: Choices, device: Any, options: dict[str, Any]) -> A
         )
     with failing_as_model_load(name):
         loading = _Loading(checkpoint, choices, device)
-        sizes = estimate(checkpoint, loading.choices)  # It refuses what it can before any download.
-        placement.resolve_strategy(checkpoint, sizes)
+        # These two refuse what they can before any weight is downloaded.
+        matching_modules(checkpoint.skeleton, choices.skip)
+        stored_schemes(checkpoint)
+        placement.resolve_strategy(checkpoint, loading.choices)
         options = {"use_kernels": False} | checkpoint.options  # Those are code from the Hub.
         with loading.cleanup:
             return loading.model_class().from_pretrained(name, config=checkpoint.config, **options)
 
 
 def _device(given: Any) -> torch.device:
-    with contextlib.suppress(RuntimeError, TypeError):
+    with contextlib.suppress(RuntimeError, TypeError, ValueError):
         device = torch.device(given)
         if device.type == "cpu" or (
             device.type == "cuda" and (device.index or 0) < torch.cuda.device_count()

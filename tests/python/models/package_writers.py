@@ -7,13 +7,15 @@ from stored_formats import write_gpt_oss
 
 
 @torch.no_grad()
-def write_compressed_tensors(model, folder, preset, ids=None):
+def write_compressed_tensors(model, folder, preset, ids=None, group_size=None):
     """Scales come from each group's extremes. Returns what `assert_as_package` takes."""
     from compressed_tensors import quantization
     from compressed_tensors.compressors import ModelCompressor
     from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 
     config = quantization.QuantizationConfig(config_groups={preset: ["Linear"]}, ignore=["lm_head"])
+    if group_size:
+        config.config_groups[preset].weights.group_size = group_size
     quantization.apply_quantization_config(model, config)
     layers = {}
     for name, layer in model.named_modules():

@@ -212,6 +212,15 @@ def test_arguments_of_from_pretrained_take_effect(tmp_path):
     assert "9 tensors, such as model.layers.1." in str(model.thinmm_report)
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_that_windows_has_saved(encoding, tmp_path):
+    exact = write_checkpoint(tmp_path, *FORMATS["awq"])
+    config = tmp_path / "config.json"
+    config.write_text(config.read_text(), encoding, newline="\r\n")
+    assert_same_weights(thinmm.load(tmp_path, device="cpu"), exact)
+    assert run(["info", str(config)]) == 0
+
+
 def test_pickled_weights_load_too(tmp_path):
     (original := small_model()).config.save_pretrained(tmp_path)
     torch.save(original.state_dict(), tmp_path / "pytorch_model.bin")

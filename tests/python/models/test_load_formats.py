@@ -94,6 +94,13 @@ def test_gpt_oss_as_it_ships(device, tmp_path):
     assert_logits(model, theirs)
 
 
+def test_skipped_experts_that_are_stored_transposed(tmp_path):
+    values = write_gpt_oss(tmp_path, small_model("gpt_oss"))
+    model = thinmm.load(tmp_path, device="cpu", skip=["experts"])
+    for name, wanted in values.items():
+        assert torch.equal(model.get_parameter(name).float(), wanted.mT)
+
+
 def test_fp8_blocks_are_read_as_transformers_reads_them(tmp_path):
     encode, settings = FORMATS["fp8-block"]
     write_checkpoint(tmp_path, encode, settings | {"dequantize": True})

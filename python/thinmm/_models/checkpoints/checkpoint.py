@@ -4,6 +4,7 @@ import contextlib
 import copy
 import dataclasses
 import json
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,9 +13,11 @@ from typing import Any
 import torch
 import transformers
 from torch import nn
+from transformers.initialization import no_init_weights
 from transformers.utils import cached_file
 
 from thinmm._errors import Error, error
+from thinmm._models.checkpoints.config_file import read_config
 from thinmm._models.checkpoints.format import Format, Settings, Unsupported
 from thinmm._models.checkpoints.formats import format_of
 
@@ -45,7 +48,7 @@ def open_checkpoint(name: str, options: dict[str, Any], needs_16_bits: bool) -> 
     if options.get("gguf_file"):
         raise unsupported(name, "GGUF")
     with failing_as_model_load(name):
-        config, options = _read_config(name, options, hub | trust)
+        config, options = _config_and_rest(name, options, hub | trust)
         settings = _take_settings(config) or _separate_settings(name, hub)
         with understanding_settings(name):
             format = format_of(settings) if settings else None
@@ -104,14 +107,12 @@ def outside_the_decoder(model: Any) -> list[str]:
     return list(search("", model))
 
 
-def _read_config(name: str, options: dict[str, Any], hub: dict[str, Any]) -> tuple[Any, Any]:
+def _config_and_rest(name: str, options: dict[str, Any], hub: dict[str, Any]) -> tuple[Any, Any]:
     given = options.pop("config", None) or name
     if isinstance(given, transformers.PreTrainedConfig):
         return copy.deepcopy(given), options
     try:
-        config, unused = transformers.AutoConfig.from_pretrained(
-            given, return_unused_kwargs=True, **hub, **options
-        )
+        config, unused = read_config(os.fspath(given), return_unused_kwargs=True, **hub, **options)
     except (OSError, ValueError) as failure:
         if name.lower().endswith("gguf") or any(Path(name).glob("*.gguf")):
             raise unsupported(name, "GGUF") from failure
@@ -154,6 +155,8 @@ def _skeleton(config: Any, dtype: Any, trust: dict[str, Any]) -> Any:
         transformers.AutoModelForCausalLM,  # Which then explains that it cannot.
     )
     named = config.dtype or torch.bfloat16
-    with torch.device("meta"):
-        dtype = named if dtype == "auto" else dtype
-        return auto.from_config(copy.deepcopy(config), dtype=dtype, **trust)
+    dtype = named if dtype == "auto" else dtype
+    with torch.device("meta"), no_init_weights():
+        model = auto.from_config(copy.deepcopy(config), dtype=dtype, **trust)
+    model.tie_weights()
+    return model

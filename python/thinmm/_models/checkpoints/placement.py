@@ -7,7 +7,8 @@ from transformers.integrations.accelerate import _get_device_map, get_device
 
 import thinmm
 from thinmm._models.checkpoints.checkpoint import Checkpoint
-from thinmm._models.checkpoints.sizes import Size
+from thinmm._models.checkpoints.schedule import Choices
+from thinmm._models.checkpoints.sizes import Size, estimate
 
 _STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")
 
@@ -17,11 +18,11 @@ def default_device() -> torch.device:
     return torch.device("cuda" if has_gpu else "cpu")
 
 
-def resolve_strategy(checkpoint: Checkpoint, sizes: dict[str, Size]) -> None:
+def resolve_strategy(checkpoint: Checkpoint, choices: Choices) -> None:
     """Turns `device_map="auto"` and the like into a map, by the packed sizes."""
     options = checkpoint.options
     if options.get("device_map") in _STRATEGIES:
-        quantizer: Any = _PackedSizes(sizes)
+        quantizer: Any = _PackedSizes(estimate(checkpoint, choices))
         options["device_map"] = _get_device_map(
             checkpoint.skeleton, options["device_map"], options.get("max_memory"), quantizer
         )

@@ -5,12 +5,14 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+from transformers.pytorch_utils import Conv1D
 
 from thinmm._errors import error
 from thinmm._formats import FORMATS
 from thinmm._models.checkpoints.assembly import Assembler
 from thinmm._models.checkpoints.files import Files
 from thinmm._models.checkpoints.sources import Entry, Source
+from thinmm._models.experts import is_transposed
 from thinmm._models.survey import survey
 
 _CPU = torch.device("cpu")
@@ -66,20 +68,20 @@ def schedule(
             nbytes = sum(files.headers[key].nbytes for key in keys)
             jobs.append(Job(members, format, transposed, device, nbytes))
 
-    for skip, wanted in ((choices.skip, True), ((), False)):
-        for group in survey(model, skip, fuse=wanted, unloaded=True).groups:
-            format = group.format_for(choices.weights, choices.head) if wanted else "plain"
-            places = [id(getattr(module, name)) for module, name in group.places]
-            members = [waiting.pop(place) for place in places if place in waiting]
-            members = [source for source in members if _is_ours(source, format)]
-            kinds = {(source.is_quantized, device_of(source.name)) for source in members}
-            together = len(members) == len(places) and len(kinds) == 1
-            for part in [members] if together else [[source] for source in members]:
-                add(part, format, group.transposed)
-    for source in waiting.values():  # Embeddings, routers and layers that thinmm does not know.
+    for group in survey(model, choices.skip, unloaded=True).groups:
+        format = group.format_for(choices.weights, choices.head)
+        places = [id(getattr(module, name)) for module, name in group.places]
+        members = [waiting.pop(place) for place in places if place in waiting]
+        members = [source for source in members if _is_ours(source, format)]
+        kinds = {(source.is_quantized, device_of(source.name)) for source in members}
+        together = len(members) == len(places) and len(kinds) == 1
+        for part in [members] if together else [[source] for source in members]:
+            add(part, format, group.transposed)
+    for source in waiting.values():  # Embeddings, routers, and skipped or unknown layers.
         if _is_ours(source, "plain"):
             owner = model.get_submodule(source.name.rpartition(".")[0])
-            add([source], "plain", getattr(owner, "is_transposed", False))
+            is_stack = model.get_parameter(source.name).ndim == 3
+            add([source], "plain", is_transposed(owner) if is_stack else isinstance(owner, Conv1D))
     return sorted(jobs, key=lambda job: -job.nbytes)
 
 

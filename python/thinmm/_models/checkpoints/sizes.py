@@ -34,11 +34,10 @@ def estimate(checkpoint: Checkpoint, choices: Choices) -> dict[str, Size]:
     model = checkpoint.skeleton
     groups = survey(model, choices.skip, unloaded=True).groups
     group_of = {id(getattr(*place)): group for group in groups for place in group.places}
-    towers = tuple(f"{name}." for name in outside_the_decoder(model))
-    sizes = {}
+    schemes, sizes = stored_schemes(checkpoint), {}
     for name, parameter in model.named_parameters():
         group = group_of.get(id(parameter))
-        scheme = None if name.startswith(towers) else _stored_scheme(checkpoint, name, parameter)
+        scheme = schemes.get(name)
         format = group.format_for(choices.weights, choices.head) if group else "plain"
         is_stored_quantized = scheme is not None
         if scheme is None and format in FORMATS and FORMATS[format].is_lossy:
@@ -54,6 +53,17 @@ def estimate(checkpoint: Checkpoint, choices: Choices) -> dict[str, Size]:
         stored_bytes = nbytes if is_stored_quantized else parameter.nbytes
         sizes[name] = Size(format, nbytes, stored_bytes, group is not None)
     return sizes
+
+
+def stored_schemes(checkpoint: Checkpoint) -> dict[str, Scheme | None]:
+    """Of the text decoder's parameters, as the config and the format's habits have them."""
+    model = checkpoint.skeleton
+    towers = tuple(f"{name}." for name in outside_the_decoder(model))
+    return {
+        name: _stored_scheme(checkpoint, name, parameter)
+        for name, parameter in (model.named_parameters() if checkpoint.format else ())
+        if not name.startswith(towers)
+    }
 
 
 def _stored_scheme(checkpoint: Checkpoint, name: str, parameter: Tensor) -> Scheme | None:
