@@ -14,6 +14,8 @@ from torch import Tensor
 
 from thinmm._errors import error
 
+_STAGED_BYTES = 2**24  # Of each piece on its way to a GPU.
+
 
 @dataclasses.dataclass(frozen=True)
 class Header:
@@ -56,7 +58,7 @@ class Files:
     def read(self, keys: Iterable[str], device: torch.device) -> dict[str, Tensor]:
         """On the CPU, these are the files' own pages, which stay mapped while any of them lives."""
         with self.slices(keys, mapped=True) as slices:
-            return {key: _aligned(found[...].to(device)) for key, found in slices.items()}
+            return {key: _moved(found[...], device) for key, found in slices.items()}
 
     @contextlib.contextmanager
     def slices(self, keys: Iterable[str], mapped: bool) -> Iterator[dict[str, Any]]:
@@ -79,6 +81,15 @@ class Files:
             raise error("CHECKPOINT_FILE", file=path, tensors=tensors, cause=cause) from failure
 
 
-def _aligned(tensor: Tensor) -> Tensor:
-    """MLX does not pad its files' headers, so a mapped tensor may start at any address."""
-    return tensor.clone() if tensor.data_ptr() % tensor.itemsize else tensor
+def _moved(tensor: Tensor, device: torch.device) -> Tensor:
+    if device.type == "cpu":  # MLX does not pad its headers, so a tensor may start at any address.
+        return tensor.clone() if tensor.data_ptr() % tensor.itemsize else tensor
+    if tensor.nbytes < _STAGED_BYTES // 16:
+        return tensor.to(device)
+    # The driver copies pageable memory on one thread. PyTorch fills pinned memory on all of them.
+    moved = torch.empty_like(tensor, device=device)
+    pieces = (each.view(-1).view(torch.uint8).split(_STAGED_BYTES) for each in (moved, tensor))
+    for target, piece in zip(*pieces, strict=True):
+        target.copy_(piece.pin_memory(), non_blocking=True)
+    torch.cuda.current_stream(device).synchronize()
+    return moved

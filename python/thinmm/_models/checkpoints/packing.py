@@ -20,7 +20,7 @@ from thinmm._models.checkpoints.sources import Source
 from thinmm._models.memory import release_cache
 from thinmm._models.weight import packed_parameters, windows
 
-_READERS = 4  # As many as transformers uses: one thread cannot fill the bus to a GPU.
+_READERS = 2  # One copies to the GPU while the other opens or unmaps a file.
 
 
 def run_jobs(model: Any, jobs: Sequence[Job], files: Files, assembler: Assembler) -> None:
@@ -68,7 +68,10 @@ def _unquantized(
     values = [assembler.values(source, tensors, job.transposed) for source in job.sources]
     tensors.clear()
     if job.format == "plain":
-        return [nn.Parameter(each.clone(memory_format=torch.contiguous_format)) for each in values]
+        # On the CPU, a tensor may still be the file's own pages.
+        return [
+            nn.Parameter((each.clone() if each.is_cpu else each).contiguous()) for each in values
+        ]
     parameters = [nn.Parameter(each) for each in values]
     return packed_parameters(parameters, job.format, transposed=job.transposed)
 

@@ -78,8 +78,10 @@ def schedule(
         for part in [members] if together else [[source] for source in members]:
             add(part, format, group.transposed)
     for source in waiting.values():  # Embeddings, routers, and skipped or unknown layers.
-        if _is_ours(source, "plain"):
-            owner = model.get_submodule(source.name.rpartition(".")[0])
+        owner, device = model.get_submodule(source.name.rpartition(".")[0]), device_of(source.name)
+        # An embedding is large, and thinmm's copy to a GPU is the faster one.
+        is_upload = isinstance(owner, torch.nn.Embedding) and device not in (None, _CPU)
+        if _is_ours(source, "plain") or (is_upload and _is_whole_weight(source)):
             is_stack = model.get_parameter(source.name).ndim == 3
             add([source], "plain", is_transposed(owner) if is_stack else isinstance(owner, Conv1D))
     return sorted(jobs, key=lambda job: -job.nbytes)
@@ -116,6 +118,10 @@ def _is_ours(source: Source, format: str) -> bool:
     if source.is_quantized or (source.pieces and not converter):
         return True
     return format != "plain" and not (converter and len(converter.target_patterns) > 1)
+
+
+def _is_whole_weight(source: Source) -> bool:
+    return source.name.endswith(".weight") and source.converter is None
 
 
 def _are_equal(first: Source, second: Source, files: Files) -> bool:
