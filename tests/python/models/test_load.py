@@ -87,6 +87,23 @@ def test_what_compressed_tensors_cannot_hold_is_refused_by_name(name, cause, tmp
     assert_same_weights(AutoModelForCausalLM.from_pretrained(tmp_path / "saved"), exact.bfloat16())
 
 
+@pytest.mark.gpu
+def test_tensors_that_go_to_the_gpu_in_pieces(tmp_path):
+    (original := small_model(vocab_size=70_001)).save_pretrained(tmp_path)
+    assert_same_weights(thinmm.load(tmp_path), original)
+
+
+@pytest.mark.gpu
+def test_accelerate_takes_over_fp8_that_transformers_loaded(tmp_path):
+    encode, settings = FORMATS["fp8-block"]
+    exact = write_checkpoint(tmp_path, encode, settings)
+    model = AutoModelForCausalLM.from_pretrained(tmp_path, device_map="cuda")
+    report = thinmm.accelerate(model)
+    assert report.changed.get(UP) == "fp8", report
+    assert_same_weights(model, exact)
+    assert_logits(model, exact)
+
+
 def test_a_loaded_model_generates_copies_and_pickles(device, tmp_path):
     exact = write_checkpoint(tmp_path, *FORMATS["awq"])
     model = thinmm.load(tmp_path, device=device)
