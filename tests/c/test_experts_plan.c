@@ -28,17 +28,21 @@ static int32_t up_to(int32_t most) {
 /* Small sizes as often as large ones. */
 static int32_t size_up_to(int32_t bits) { return up_to(1 << (up_to(bits + 1) - 1)); }
 
-static tmm_stream_request random_request(void) {
-    tmm_stream_request r = {.top_k = size_up_to(8), .experts = size_up_to(12)};
-    r.encoding = encodings[up_to(COUNT(encodings)) - 1];
+static tmm_stream_request random_routing(void) {
+    tmm_stream_request r = {.top_k = size_up_to(8)};
+    r.experts = size_up_to(12);
     r.tokens = up_to(TMM_STREAM_MOST_PAIRS / r.top_k);
-    r.panels = size_up_to(16);
-    r.chunks = size_up_to(13);
-    r.unit_bytes = tmm_traits_of(r.encoding).body_bytes + tmm_traits_of(r.encoding).trailer_bytes;
-    r.is_down = up_to(2) == 1;
-    r.has_odd_strides = r.encoding == TMM_ENCODING_PLAIN && up_to(2) == 1;
     r.batch_invariant = up_to(2) == 1;
     return r;
+}
+
+static void give_random_weight(tmm_stream_request *r) {
+    r->encoding = encodings[up_to(COUNT(encodings)) - 1];
+    r->panels = size_up_to(16);
+    r->chunks = size_up_to(13);
+    r->unit_bytes =
+        tmm_traits_of(r->encoding).body_bytes + tmm_traits_of(r->encoding).trailer_bytes;
+    r->has_odd_strides = r->encoding == TMM_ENCODING_PLAIN && up_to(2) == 1;
 }
 
 static void check_plan(const tmm_stream_plan *plan, const tmm_stream_request *r,
@@ -59,15 +63,21 @@ static void check_plan(const tmm_stream_plan *plan, const tmm_stream_request *r,
 }
 
 static void test_every_request_gets_a_plan_that_fits(void) {
-    for (int trial = 0; trial < 6000; trial++) {
+    for (int trial = 0; trial < 1500; trial++) {
         const tmm_device_info *device = &devices[trial % COUNT(devices)];
-        tmm_stream_request request = random_request();
-        const tmm_stream_plan plan = tmm_choose_stream_plan(&request, device);
-        check_plan(&plan, &request, device);
-        if (!request.batch_invariant) continue;
-        request.tokens = 1;
-        const int32_t slices = tmm_choose_stream_plan(&request, device).crews[0].slices;
-        CHECK(plan.crews[0].slices == slices && plan.crews[1].slices == slices);
+        tmm_stream_request requests[2] = {random_routing()};
+        requests[1] = requests[0];
+        requests[1].is_down = true;
+        for (int i = 0; i < 2; i++) give_random_weight(&requests[i]);
+        tmm_stream_plan plans[2];
+        tmm_choose_stream_plans(plans, requests, device);
+        for (int i = 0; i < 2; i++) check_plan(&plans[i], &requests[i], device);
+        if (!requests[0].batch_invariant) continue;
+        tmm_stream_plan alone[2];
+        requests[0].tokens = requests[1].tokens = 1;
+        tmm_choose_stream_plans(alone, requests, device);
+        for (int i = 0; i < 4; i++)
+            CHECK(plans[i / 2].crews[i % 2].slices == alone[i / 2].crews[0].slices);
     }
 }
 

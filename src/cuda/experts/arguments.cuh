@@ -7,6 +7,13 @@
 
 namespace tmm {
 
+// The common gated activations in one form, which needs no branch. With g <= limit and
+// |u| <= limit: g * sigmoid(g * (linear + cubic * g^2)) * (u + up_offset).
+struct Logistic {
+    float linear; // 0 for an activation that is not of this form.
+    float cubic, up_offset, limit;
+};
+
 // Each 64 bytes cost a cache miss, so what the first request for weights needs comes first.
 struct StreamArguments {
     Choices choices;
@@ -22,7 +29,9 @@ struct StreamArguments {
     tmm_gate gate;
     tmm_activation activation;
     float2 activation_constants;
+    Logistic logistic;
     tmm_rows hidden;
+    int hidden_width;
     tmm_slot_sums sums;
     Output output;
 };

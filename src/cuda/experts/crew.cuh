@@ -14,7 +14,7 @@ struct Crew {
     int warp, team, warp_in_team, team_threads;
     int slices, slice, steps; // A team has `steps` chunks of each item.
     int team_barrier, crew_barrier;
-    int groups;
+    int groups, runs;
     Item first, stride;
 
     TMM_DEVICE Crew(const StreamArguments &a, const Groups &found)
@@ -24,7 +24,8 @@ struct Crew {
           warp_in_team(warp - (team << shape.team_shift)),
           team_threads(32 << shape.team_shift),
           slices(shape.slices),
-          groups(found.count) {
+          groups(found.count),
+          runs(shape.runs) {
         const int crew = quotient(team, slices);
         slice = team - crew * slices;
         steps = shape.steps - ((shape.steps - 1) * slices + slice >= a.chunks);
@@ -43,39 +44,38 @@ struct Crew {
             stride = item_at(busy);
         }
         // Or every step would wait for them to come from the parameters again.
-        asm volatile("" : "+r"(team_threads), "+r"(slices));
+        asm volatile("" : "+r"(team_threads), "+r"(slices), "+r"(runs));
     }
 
     TMM_DEVICE bool exists(const Item &item) const { return item.group < groups; }
 
     TMM_DEVICE void advance(Item &item) const {
         item.group += stride.group, item.run += stride.run;
-        if (item.run >= shape.runs) item.run -= shape.runs, item.group++;
+        if (item.run >= runs) item.run -= runs, item.group++;
     }
 
     template <int PANELS>
     TMM_DEVICE int first_panel(const Item &item) const {
-        return ((item.run << shape.team_shift) + warp_in_team) * PANELS;
+        return (item.run * (team_threads >> 5) + warp_in_team) * PANELS;
     }
 
-    TMM_DEVICE void meet_team() const {
-        __syncwarp();
-        if (team_threads > 32) meet(team_barrier, team_threads);
-    }
+    TMM_DEVICE void meet_team() const { meet(team_barrier, team_threads); }
 
-    TMM_DEVICE void meet_crew() const {
-        __syncwarp();
-        meet(crew_barrier, slices * team_threads);
-    }
+    TMM_DEVICE void meet_crew() const { meet(crew_barrier, slices * team_threads); }
 
    private:
     // Exact for a below 2^20, and a fifth of the instructions. Beyond that it only has to be near.
     static TMM_DEVICE int quotient(int a, int b) {
-        return static_cast<int>(__fdividef(a + 0.5F, b));
+        float inverse;
+        asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(static_cast<float>(b)));
+        return static_cast<int>((a + 0.5F) * inverse);
     }
 
     static TMM_DEVICE void meet(int barrier, int threads) {
-        asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+        __syncwarp();
+        asm volatile("{ .reg .pred p; setp.gt.u32 p, %1, 32; @p bar.sync %0, %1; }" ::"r"(barrier),
+                     "r"(threads)
+                     : "memory");
     }
 
     TMM_DEVICE Item item_at(int index) const {

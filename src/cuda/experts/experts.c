@@ -95,45 +95,43 @@ static tmm_access access_to(const tmm_stacked_layer *layer, const tmm_cuda_layou
                : TMM_ACCESS_ELEMENTS;
 }
 
-/* A forced tactic is up's and down's, each perhaps "auto", with a "+" between them. */
-static bool force_plan(tmm_stream_plan *plan, const tmm_stream_request *request, const char *both,
-                       const tmm_device_info *info) {
-    const char *plus = strchr(both, '+');
-    if (!plus) return false;
-    const char *name = request->is_down ? plus + 1 : both;
-    const size_t length = request->is_down ? strlen(name) : (size_t)(plus - both);
-    if (length == strlen("auto") && strncmp(name, "auto", length) == 0) return true;
-    tmm_stream_tactic tactic;
-    return length && (size_t)tmm_read_stream_tactic(&tactic, name) == length &&
-           tmm_make_stream_plan(plan, &tactic, request, info);
+/* A forced tactic is up's and down's, with a "+" between them. */
+static bool force_plans(tmm_stream_plan plans[2], const tmm_stream_request requests[2],
+                        const char *text, const tmm_device_info *info) {
+    for (int32_t i = 0; i < 2; i++) {
+        tmm_stream_tactic tactic;
+        const int32_t length = tmm_read_stream_tactic(&tactic, text);
+        if (!length || text[length] != (i ? '\0' : '+')) return false;
+        if (!tmm_make_stream_plan(&plans[i], &tactic, &requests[i], info)) return false;
+        text += length + 1;
+    }
+    return true;
 }
 
-static tmm_status plan_layer(tmm_streamed_layer *streamed, const pass *self,
-                             const tmm_stacked_layer *layer, tmm_error *err) {
+/* All of a layer but its plan, for which it fills in the request. */
+static tmm_streamed_layer describe_layer(const pass *self, const tmm_stacked_layer *layer,
+                                         tmm_stream_request *request) {
     const tmm_experts_problem *p = &self->problem;
     const tmm_problem dense = dense_problem(p, layer);
     const tmm_cuda_layout layout = tmm_cuda_weight_layout(&dense);
     const tmm_access access = access_to(layer, &layout);
-    const tmm_stream_request request = {.tokens = (int32_t)p->tokens,
-                                        .top_k = (int32_t)p->top_k,
-                                        .experts = (int32_t)p->experts,
-                                        .encoding = layout.encoding,
-                                        .panels = layout.panels,
-                                        .chunks = layout.chunks,
-                                        .unit_bytes = layout.unit_bytes,
-                                        .is_down = layer == &p->down,
-                                        .has_odd_strides = access != TMM_ACCESS_ROWS,
-                                        .batch_invariant = (p->flags & TMM_BATCH_INVARIANT) != 0};
-    *streamed =
-        (tmm_streamed_layer){.layer = layer,
-                             .layout = layout,
-                             .access = access,
-                             .plan = tmm_choose_stream_plan(&request, self->info),
-                             .hidden = {hidden_of(self).data, (uint32_t)row_bytes(p->down.k), true},
-                             .sums = {section(self, self->sections.sums), TMM_PANEL * layout.panels,
-                                      1, layout.half, NULL}};
-    if (!p->tactic || force_plan(&streamed->plan, &request, p->tactic, self->info)) return TMM_OK;
-    return TMM_FAIL(err, EXPERTS_TACTIC, p->tactic, self->info->name);
+    *request = (tmm_stream_request){.tokens = (int32_t)p->tokens,
+                                    .top_k = (int32_t)p->top_k,
+                                    .experts = (int32_t)p->experts,
+                                    .encoding = layout.encoding,
+                                    .panels = layout.panels,
+                                    .chunks = layout.chunks,
+                                    .unit_bytes = layout.unit_bytes,
+                                    .is_down = layer == &p->down,
+                                    .has_odd_strides = access != TMM_ACCESS_ROWS,
+                                    .batch_invariant = (p->flags & TMM_BATCH_INVARIANT) != 0};
+    return (tmm_streamed_layer){
+        .layer = layer,
+        .layout = layout,
+        .access = access,
+        .hidden = {hidden_of(self).data, (uint32_t)row_bytes(p->down.k), true},
+        .sums = {section(self, self->sections.sums), TMM_PANEL * layout.panels, 1, layout.half,
+                 NULL}};
 }
 
 /* Rows that the kernel cannot read where they lie are first copied to `spare`, one for each pair.
@@ -162,10 +160,17 @@ static tmm_status stream_layer(const pass *self, tmm_streamed_layer *streamed, t
 
 static tmm_status run_streamed(const pass *self, tmm_error *err) {
     const tmm_experts_problem *p = &self->problem;
-    tmm_streamed_layer up;
-    tmm_streamed_layer down;
-    TMM_TRY(plan_layer(&up, self, &p->up, err));
-    TMM_TRY(plan_layer(&down, self, &p->down, err));
+    tmm_stream_request requests[2];
+    tmm_streamed_layer up = describe_layer(self, &p->up, &requests[0]);
+    tmm_streamed_layer down = describe_layer(self, &p->down, &requests[1]);
+    tmm_stream_plan plans[2];
+    if (!p->tactic) {
+        tmm_choose_stream_plans(plans, requests, self->info);
+    } else if (!force_plans(plans, requests, p->tactic, self->info)) {
+        return TMM_FAIL(err, EXPERTS_TACTIC, p->tactic, self->info->name);
+    }
+    up.plan = plans[0];
+    down.plan = plans[1];
     TMM_TRY(stream_layer(self, &up, p->x, self->sections.sums, err));
     TMM_TRY(stream_layer(self, &down, hidden_of(self), self->sections.gathered_hidden, err));
     return down.plan.adds_slots ? TMM_OK : tmm_cuda_launch_combine(p, &down.sums, self->info, err);

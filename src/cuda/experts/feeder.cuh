@@ -184,10 +184,10 @@ struct Feeder {
             return;
         }
         const Group group = found.groups[next.group];
-        units.open(a, group.expert(), crew.first_panel<PANELS>(next), crew.slice,
-                   stage + units_target, with_weights);
+        const int panel = group.tokens() ? crew.first_panel<PANELS>(next) : a.panels;
+        units.open(a, group.expert(), panel, crew.slice, stage + units_target, with_weights);
         k = crew.slice * CHUNK + lane_index() % PIECES * 8;
-        member = group.first() + min(own_token(), group.tokens() - 1);
+        member = group.first() + (own_token() < group.tokens() ? own_token() : 0);
         tokens_left = group.tokens() - own_token();
         x_piece = x_at(member);
         steps_left = crew.steps;

@@ -13,12 +13,36 @@ inline __device__ __noinline__ float activate_hidden(tmm_activation activation, 
     return gated ? tmm_activate_gated(activation, both, v.x, v.y) : tmm_activate(activation, v.x);
 }
 
-// A lane has four sums for each panel and 8 tokens (formats/multiply.cuh).
+TMM_DEVICE float activate_logistic(const Logistic &f, float2 v) {
+    const float gate = tmm_at_most(v.x, f.limit), up = tmm_within(v.y, f.limit) + f.up_offset;
+    const float slope = f.cubic == 0.0F ? f.linear : fmaf(f.cubic * gate, gate, f.linear);
+    return __fdividef(gate, 1.0F + __expf(-gate * slope)) * up;
+}
+
+// Where down's sums go: two for each pair and half row, in shared or in global memory.
+struct SlotTarget {
+    float2 *first;
+    uint32_t pitch;
+
+    template <int PANELS>
+    static TMM_DEVICE SlotTarget of(const StreamArguments &a, char *shared) {
+        if (!a.plan.adds_slots)
+            return {reinterpret_cast<float2 *>(a.sums.data), a.sums.row_floats / 2U};
+        const uint32_t run_rows = PANELS * TMM_HALF_PANEL << a.plan.crews[0].team_shift;
+        return {reinterpret_cast<float2 *>(shared + a.plan.slots) - blockIdx.x * run_rows,
+                run_rows};
+    }
+};
+
+// A lane has four sums for each panel and 8 tokens (formats/multiply.cuh). A short k makes this a
+// large part of a warp's time, and a branch costs as much as ten other instructions: so each option
+// is tested once, for all the sums.
 template <typename T, int PANELS>
 struct Finisher {
     const StreamArguments &a;
     const Crew &crew;
     const Groups &found;
+    const SlotTarget &slots;
     char *shared;
     Group group;
     int first_panel;
@@ -34,17 +58,10 @@ struct Finisher {
     // once.
     template <int COUNT>
     TMM_DEVICE void finish(float (&sums)[PANELS][COUNT], const float2 (&factors)[PANELS]) const {
-        float2 bias[PANELS] = {};
-        if (a.bias.dtype && crew.slice == 0) {
-#pragma unroll
-            for (int p = 0; p < PANELS; p++)
-                bias[p] = {load_number(a.bias, bias_offset(p, 0)),
-                           load_number(a.bias, bias_offset(p, 1))};
-        }
 #pragma unroll 1
         for (int first = 0; first < 2 * COUNT; first += TMM_STREAM_TOKEN_GROUP) {
             if (crew.slices > 1) add_slices(sums);
-            if (crew.slice == 0) write(sums, factors, bias, first + lane_index() % 4 * 2);
+            if (crew.slice == 0) write(sums, factors, first + lane_index() % 4 * 2);
             if (first + TMM_STREAM_TOKEN_GROUP >= group.tokens()) return;
 #pragma unroll
             for (int p = 0; p < PANELS; p++) {
@@ -81,66 +98,94 @@ struct Finisher {
         }
     }
 
+    // For each panel and each of the lane's two tokens: a row and its partner.
+    using Values = float2[PANELS][2];
+
+    template <typename Visit>
+    static TMM_DEVICE void for_values(Visit visit) {
+#pragma unroll
+        for (int i = 0; i < 2 * PANELS; i++) visit(i / 2, i % 2);
+    }
+
     template <int COUNT>
     TMM_DEVICE void write(const float (&sums)[PANELS][COUNT], const float2 (&factors)[PANELS],
-                          const float2 (&bias)[PANELS], int first_token) const {
-#pragma unroll
-        for (int i = 0; i < 2; i++) {
-            if (i > 0 && group.tokens() == 1) return;
-            const bool exists = first_token + i < group.tokens();
-            const Member member = found.members[group.first() + (exists ? first_token + i : 0)];
-            const float on_input = a.is_down ? 1.0F : member.weight;
-#pragma unroll
-            for (int p = 0; p < PANELS; p++) {
-                const float2 v = {
-                    fmaf(__fmul_rn(sums[p][i], on_input), factors[p].x, bias[p].x),
-                    fmaf(__fmul_rn(sums[p][i + 2], on_input), factors[p].y, bias[p].y)};
-                if (a.is_down) {
-                    write_slot(v, member, first_panel + p, exists);
-                } else {
-                    write_hidden(v, member, half_row(first_panel + p), exists);
-                }
-            }
-        }
+                          int first_token) const {
+        // Members that do not exist are read too, which is harmless: more shared memory follows.
+        const Member *own = found.members + group.first() + first_token;
+        const Member members[2] = {own[0], own[1]};
+        const int tokens = group.tokens() - first_token;
+        Values v;
+        for_values([&](int p, int i) {
+            const float weight = a.is_down ? 1.0F : members[i].weight;
+            v[p][i] = {__fmul_rn(sums[p][i] * factors[p].x, weight),
+                       __fmul_rn(sums[p][i + 2] * factors[p].y, weight)};
+        });
+        if (a.bias.dtype) add_bias(v);
+        if (!a.is_down) return write_hidden(v, members, tokens);
+        for_values([&](int p, int i) {
+            const float2 sum = {v[p][i].x * members[i].weight, v[p][i].y * members[i].weight};
+            float2 *target =
+                slots.first + (members[i].pair * slots.pitch + half_row(first_panel + p));
+            asm volatile(
+                "{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.v2.f32 [%1], {%2, %3}; }" ::"r"(
+                    int{i < tokens && first_panel + p < a.panels}),
+                "l"(target), "f"(sum.x), "f"(sum.y)
+                : "memory");
+        });
     }
 
-    TMM_DEVICE void write_slot(float2 v, Member member, int panel, bool exists) const {
-        if (!exists || panel >= a.panels) return;
-        v = {__fmul_rn(v.x, member.weight), __fmul_rn(v.y, member.weight)};
-        if (a.plan.adds_slots) {
-            const int run_rows = PANELS * TMM_HALF_PANEL << crew.shape.team_shift;
-            reinterpret_cast<float2 *>(
-                shared +
-                a.plan.slots)[member.pair * run_rows + (half_row(panel) & (run_rows - 1))] = v;
+    TMM_DEVICE void add_bias(Values &v) const {
+        const auto add = [&](const auto *bias) {
+            float terms[PANELS][2];
+            for_values(
+                [&](int p, int half) { terms[p][half] = __ldcg(bias + bias_offset(p, half)); });
+            for_values([&](int p, int i) { v[p][i].x += terms[p][0], v[p][i].y += terms[p][1]; });
+        };
+        if (a.bias.dtype == TMM_F32) {
+            add(static_cast<const float *>(a.bias.data));
         } else {
-            reinterpret_cast<float2 *>(
-                a.sums.data)[uint32_t{member.pair} * (a.sums.row_floats / 2) + half_row(panel)] = v;
+            add(static_cast<const T *>(a.bias.data));
         }
     }
 
-    TMM_DEVICE void write_hidden(float2 v, Member member, int row, bool exists) const {
-        T *hidden = reinterpret_cast<T *>(a.hidden.data + member.pair * a.hidden.row_bytes);
-        exists &= row < a.half;
-        if (a.gate == TMM_GATE_INTERLEAVED) {
-            // A gate and its partner are in neighbouring rows. Of two such lanes, the even one
-            // takes the panel's first half and the odd one its second.
-            const bool odd = row % 2;
-            const float given = __shfl_xor_sync(~0U, odd ? v.x : v.y, 4);
-            v = odd ? float2{given, v.y} : float2{v.x, given};
-            row += odd * a.half;
-            exists &= row < a.n;
-            row /= 2;
+    TMM_DEVICE void write_hidden(Values &v, const Member (&members)[2], int tokens) const {
+        int columns[PANELS];
+#pragma unroll
+        for (int p = 0; p < PANELS; p++) {
+            const int row = half_row(first_panel + p);
+            columns[p] = row < a.half ? row : a.n;
         }
-        if (!exists || row >= a.n) return;
-        if (a.gate && a.activation == TMM_SILU) {
-            hidden[row] = static_cast<T>(tmm_activate(TMM_SILU, v.x) * v.y);
+        if (a.gate == TMM_GATE_INTERLEAVED) pair_up(v, columns);
+        const auto store = [&](int p, int i, int column, float value) {
+            T *row = reinterpret_cast<T *>(a.hidden.data + members[i].pair * a.hidden.row_bytes);
+            store_if(i < tokens && column < a.hidden_width, row + column, static_cast<T>(value));
+        };
+        if (a.logistic.linear != 0.0F) {
+            for_values([&](int p, int i) {
+                store(p, i, columns[p], activate_logistic(a.logistic, v[p][i]));
+            });
             return;
         }
-        hidden[row] =
-            static_cast<T>(activate_hidden(a.activation, a.activation_constants, a.gate, v));
-        if (!a.gate && row + a.half < a.n)
-            hidden[row + a.half] =
-                static_cast<T>(activate_hidden(a.activation, {}, false, {v.y, 0.0F}));
+        for_values([&](int p, int i) {
+            if (i >= tokens) return;
+            store(p, i, columns[p],
+                  activate_hidden(a.activation, a.activation_constants, a.gate, v[p][i]));
+            if (a.gate) return;
+            store(p, i, columns[p] + a.half,
+                  activate_hidden(a.activation, {}, false, {v[p][i].y, 0.0F}));
+        });
+    }
+
+    // An interleaved gate and its partner are in neighbouring rows. Of two such lanes, the even one
+    // takes the panel's first half and the odd one its second.
+    TMM_DEVICE void pair_up(Values &v, int (&columns)[PANELS]) const {
+        const bool odd = lane_index() & 4;
+        for_values([&](int p, int i) {
+            const float given = __shfl_xor_sync(~0U, odd ? v[p][i].x : v[p][i].y, 4);
+            v[p][i] = odd ? float2{given, v[p][i].y} : float2{v[p][i].x, given};
+        });
+#pragma unroll
+        for (int &column : columns) column = (column + odd * a.half) >> 1;
     }
 };
 

@@ -45,12 +45,25 @@ struct Groups {
         __syncthreads();
     }
 
-    // Ends with a meeting of the block.
-    TMM_DEVICE void find(const StreamArguments &a) {
-        if (is_one_token(a)) {
-            list_slots(a);
-        } else {
-            sort_pairs(a);
+    // Sets `count` and `crowded`. One token's need no id, so its loads are only started here.
+    TMM_DEVICE void begin(const StreamArguments &a) {
+        if (!is_one_token(a)) return sort_pairs(a);
+        count = a.choices.top_k;
+        if (threadIdx.x >= count) return;
+        own_id = fetch_element(a.choices.ids, offset_in(a.choices.ids, 0, 0, threadIdx.x));
+        if (a.weighted)
+            own_weight =
+                fetch_element(a.choices.weights, offset_in(a.choices.weights, 0, 0, threadIdx.x));
+    }
+
+    // With one token every slot is a group, which needs no sort. An absent one has no tokens.
+    TMM_DEVICE void end(const StreamArguments &a) {
+        const int slot = threadIdx.x;
+        if (is_one_token(a) && slot < count) {
+            const int expert = as_expert(own_id, a.choices.experts);
+            members[slot] = member(
+                a, slot, 0, a.weighted ? as_number(own_weight, a.choices.weights.dtype) : 1.0F);
+            groups[slot] = Group::of(max(expert, 0), slot, expert >= 0);
         }
         __syncthreads();
     }
@@ -62,6 +75,8 @@ struct Groups {
     uint32_t *header;  // A total for each warp, and then USED_EXPERTS.
     uint32_t *tallies; // For each expert: its pairs, and later first member << 16 | pairs.
 
+    Fetched own_id, own_weight;
+
     static TMM_DEVICE bool is_one_token(const StreamArguments &a) {
         return a.choices.tokens == 1 && a.choices.top_k <= 32;
     }
@@ -71,19 +86,6 @@ struct Groups {
                 weight};
     }
 
-    // Every slot is a group, which needs no sort.
-    TMM_DEVICE void list_slots(const StreamArguments &a) {
-        const int slot = lane_index();
-        const bool exists = slot < a.choices.top_k;
-        const float weight = exists && a.weighted ? a.choices.weight(0, slot) : 1.0F;
-        const int expert = exists ? a.choices.expert(0, slot) : -1;
-        const uint32_t present = __ballot_sync(~0U, expert >= 0);
-        count = __popc(present);
-        if (threadIdx.x >= 32 || expert < 0) return;
-        members[slot] = member(a, slot, 0, weight);
-        groups[__popc(present & ((1U << slot) - 1))] = Group::of(expert, slot, 1);
-    }
-
     TMM_DEVICE void sort_pairs(const StreamArguments &a) {
         const uint32_t pairs = a.choices.pairs(), top_k = a.choices.top_k;
         uint32_t *places = tallies + a.choices.experts; // For each pair: expert << 16 | rank.
@@ -91,8 +93,10 @@ struct Groups {
 #pragma unroll 1
         for (uint32_t pair = threadIdx.x; pair < pairs; pair += blockDim.x) {
             const uint32_t token = pair / top_k, slot = pair - token * top_k;
-            const float weight = a.weighted ? a.choices.weight(token, slot) : 1.0F;
-            const int expert = a.choices.expert(token, slot);
+            const Choices &c = a.choices;
+            const Fetched id = fetch_element(c.ids, offset_in(c.ids, 0, token, slot));
+            const float weight = a.weighted ? c.weight(token, slot) : 1.0F;
+            const int expert = as_expert(id, c.experts);
             places[pair] = expert < 0 ? ABSENT : expert << 16 | atomicAdd(tallies + expert, 1);
             weights[pair] = weight;
             if (static_cast<uint16_t>(places[pair]) == 0) atomicAdd(header + USED_EXPERTS, 1);

@@ -1,6 +1,22 @@
 // Gathers the streaming kernel's arguments, and starts the instance for the layer's encoding.
 #include "cuda/experts/arguments.cuh"
 
+static tmm::Logistic logistic_form(const tmm_experts_problem &p) {
+    const float *constants = p.activation_constants;
+    switch (p.gate ? p.activation : TMM_ACTIVATION_NONE) {
+        case TMM_SILU:
+            return {1.0F, 0.0F, -0.0F, INFINITY};
+        case TMM_GELU_TANH:
+            return {1.59576912F, 1.59576912F * 0.044715F, -0.0F, INFINITY};
+        case TMM_SWIGLU_OAI:
+            return {constants[1], 0.0F, 1.0F, constants[0]};
+        case TMM_SWIGLU_CLAMP:
+            return {1.0F, 0.0F, -0.0F, constants[0]};
+        default:
+            return {};
+    }
+}
+
 tmm_status tmm_cuda_launch_stream(const tmm_experts_problem *p, const tmm_streamed_layer *s,
                                   const tmm_device_info *info, tmm_error *err) {
     using namespace tmm;
@@ -19,6 +35,7 @@ tmm_status tmm_cuda_launch_stream(const tmm_experts_problem *p, const tmm_stream
         a.expert_bytes = layer.packed.nbytes / p->experts;
         a.chunk_bytes = a.panels * s->layout.unit_bytes;
     }
+    a.logistic = logistic_form(*p), a.hidden_width = static_cast<int>(p->down.k);
     a.gate = p->gate, a.activation = p->activation;
     a.activation_constants = {p->activation_constants[0], p->activation_constants[1]};
 

@@ -12,11 +12,41 @@ TMM_DEVICE int64_t offset_in(const tmm_operand &operand, int batch, int row, int
     return batch * operand.batch_stride + row * operand.row_stride + column * operand.column_stride;
 }
 
+// An element's bits. Nothing waits for them until they are converted, which is why each size of
+// load has a register of its own.
+struct Fetched {
+    uint32_t narrow, low, high;
+};
+
+TMM_DEVICE Fetched fetch_element(const tmm_operand &operand, int64_t offset) {
+    const int size = operand.dtype == TMM_I64 ? 8 : operand.dtype <= TMM_F16 ? 2 : 4;
+    Fetched bits = {};
+    asm volatile(
+        "{ .reg .pred p, q; setp.eq.u32 p, %4, 2; setp.eq.u32 q, %4, 8;"
+        "  @p ld.global.cg.u16 %0, [%3]; @!p ld.global.cg.u32 %1, [%3];"
+        "  @q ld.global.cg.u32 %2, [%3 + 4]; }"
+        : "+r"(bits.narrow), "+r"(bits.low), "+r"(bits.high)
+        : "l"(static_cast<const char *>(operand.data) + size * offset), "r"(size)
+        : "memory");
+    return bits;
+}
+
+TMM_DEVICE float as_number(Fetched bits, tmm_dtype dtype) {
+    return dtype == TMM_F16 ? __half2float(__ushort_as_half(bits.narrow))
+                            : __uint_as_float(bits.narrow << 16 | bits.low);
+}
+
+// Returns -1 for an id that is no expert's.
+TMM_DEVICE int as_expert(Fetched bits, uint32_t experts) {
+    return bits.high == 0 && bits.low < experts ? static_cast<int>(bits.low) : -1;
+}
+
 TMM_DEVICE float load_number(const tmm_operand &operand, int64_t offset) {
-    if (operand.dtype == TMM_F32) return __ldcg(static_cast<const float *>(operand.data) + offset);
-    const uint16_t bits = __ldcg(static_cast<const uint16_t *>(operand.data) + offset);
-    return operand.dtype == TMM_BF16 ? __uint_as_float(uint32_t{bits} << 16)
-                                     : __half2float(__ushort_as_half(bits));
+    return as_number(fetch_element(operand, offset), operand.dtype);
+}
+
+TMM_DEVICE int load_expert(const tmm_operand &ids, int token, int slot, int experts) {
+    return as_expert(fetch_element(ids, offset_in(ids, 0, token, slot)), experts);
 }
 
 TMM_DEVICE void store_number(const tmm_operand &operand, int64_t offset, float value) {
@@ -27,15 +57,6 @@ TMM_DEVICE void store_number(const tmm_operand &operand, int64_t offset, float v
     } else {
         static_cast<__half *>(operand.data)[offset] = __float2half_rn(value);
     }
-}
-
-// Returns -1 for an id that is no expert's.
-TMM_DEVICE int load_expert(const tmm_operand &ids, int token, int slot, int experts) {
-    const int64_t offset = offset_in(ids, 0, token, slot);
-    const long long id = ids.dtype == TMM_I64
-                             ? __ldcg(static_cast<const long long *>(ids.data) + offset)
-                             : __ldcg(static_cast<const int *>(ids.data) + offset);
-    return id >= 0 && id < experts ? static_cast<int>(id) : -1;
 }
 
 // The sum of `value` over the block's earlier threads, and in `total` over all. `warp_totals` has a

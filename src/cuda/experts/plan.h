@@ -76,9 +76,9 @@ bool tmm_make_stream_plan(tmm_stream_plan *plan, const tmm_stream_tactic *tactic
 /* Returns how many characters the tactic took, or 0 if `text` starts with none. */
 int32_t tmm_read_stream_tactic(tmm_stream_tactic *tactic, const char *text);
 
-/* Always finds one (plan_choice.c). */
-tmm_stream_plan tmm_choose_stream_plan(const tmm_stream_request *request,
-                                       const tmm_device_info *info);
+/* Plans up and down, and always finds a way (plan_choice.c). */
+void tmm_choose_stream_plans(tmm_stream_plan plans[2], const tmm_stream_request requests[2],
+                             const tmm_device_info *info);
 
 TMM_END_DECLS
 

@@ -20,13 +20,11 @@ namespace tmm {
 
 // Waits for the oldest stage of a ring in which all but one are in flight.
 TMM_DEVICE void wait_for_oldest(int stages) {
-    if (stages < 4) {
-        if (stages == 2) wait_for_copies<0>();
-        wait_for_copies<1>();
-    } else {
-        if (stages == 4) wait_for_copies<2>();
-        wait_for_copies<4>();
-    }
+    wait_for_copies<4>();
+    if (stages == 6) return; // Small units have that many, and the least time to spare.
+    wait_for_copies<2>();
+    if (stages < 4) wait_for_copies<1>();
+    if (stages < 3) wait_for_copies<0>();
 }
 
 // A warp's panels of one item. One that is past the end repeats the first, whose trailer is real.
@@ -103,7 +101,7 @@ __global__ void __maxnreg__(TMM_STREAM_REGISTERS(PANELS))
     if (a.plan.adds_slots) slots.clear();
     Groups found(a, shared);
     if (!a.is_down) wait_for_previous_kernel();
-    found.find(a);
+    found.begin(a);
 
     const Crew crew(a, found);
     int stages = crew.shape.stages, stage_bytes = crew.shape.stage_bytes;
@@ -113,6 +111,9 @@ __global__ void __maxnreg__(TMM_STREAM_REGISTERS(PANELS))
         shared_address(shared) + crew.shape.rings + crew.team * stages * stage_bytes;
     const uint32_t last_stage = ring + (stages - 1) * stage_bytes;
     Feeder<ENCODING, PANELS> feeder(a, crew, found);
+    const SlotTarget target = SlotTarget::of<PANELS>(a, shared);
+    found.end(a);
+
     // Down goes through the first stages twice: for the weights, and after its wait for x.
 #pragma unroll 1
     for (int with_x = !a.is_down; with_x < 2; with_x++) {
@@ -132,8 +133,13 @@ __global__ void __maxnreg__(TMM_STREAM_REGISTERS(PANELS))
     };
 #pragma unroll 1
     for (Item item = crew.first; crew.exists(item); crew.advance(item)) {
-        const Finisher<T, PANELS> finisher = {
-            a, crew, found, shared, found.groups[item.group], crew.first_panel<PANELS>(item)};
+        const Finisher<T, PANELS> finisher = {a,
+                                              crew,
+                                              found,
+                                              target,
+                                              shared,
+                                              found.groups[item.group],
+                                              crew.first_panel<PANELS>(item)};
         const int tokens = finisher.first_panel < a.panels ? finisher.group.tokens() : 0;
         finisher.prefetch_bias();
         wait_for_oldest(stages);

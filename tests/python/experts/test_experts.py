@@ -249,7 +249,7 @@ def test_numpy_arrays_give_a_numpy_result():
         ("OPERAND_SHAPE", lambda call: {"down_bias": call["x"]}),
         ("OUT_OVERLAPS_INPUT", lambda call: {"x": call["out"]}),
         ("OUT_DTYPE_CONFLICT", lambda call: {"out_dtype": torch.float32}),
-        ("EXPERTS_TACTIC", lambda call: {"tactic": "auto+fastest"}),
+        ("EXPERTS_TACTIC", lambda call: {"tactic": "fastest"}),
     ],
 )
 def test_a_refused_call_writes_nothing(device, name, change):
