@@ -126,11 +126,7 @@ struct Finisher {
             const float2 sum = {v[p][i].x * members[i].weight, v[p][i].y * members[i].weight};
             float2 *target =
                 slots.first + (members[i].pair * slots.pitch + half_row(first_panel + p));
-            asm volatile(
-                "{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.v2.f32 [%1], {%2, %3}; }" ::"r"(
-                    int{i < tokens && first_panel + p < a.panels}),
-                "l"(target), "f"(sum.x), "f"(sum.y)
-                : "memory");
+            store_sums(i < tokens && first_panel + p < a.panels, a.plan.adds_slots, target, sum);
         });
     }
 
@@ -212,9 +208,10 @@ struct BlockSlots {
             const int token = i >> shift, within = i - (token << shift);
             const int row = (blockIdx.x << shift) + within;
             if (row >= a.half) continue;
-            a.output.finish(token, top_k, row, row + a.half, [&](int slot) {
-                return sums[((token * top_k + slot) << shift) + within];
-            });
+            const auto sums_of = [&](int slot, bool wanted) {
+                return wanted ? sums[((token * top_k + slot) << shift) + within] : float2{};
+            };
+            a.output.finish(token, top_k, row, row + a.half, sums_of, [](int) { return 1.0F; });
         }
     }
 };

@@ -94,21 +94,22 @@ __global__ void __launch_bounds__(ROW_THREADS)
     const int token = blockIdx.x, slot = threadIdx.x, pair = token * choices.top_k + slot;
     if (sums.rows) wait_for_previous_kernel();
     if (slot < choices.top_k) {
-        weights[slot] = weighted ? choices.weight(token, slot) : 1.0F;
+        const float weight = weighted ? choices.weight(token, slot) : 1.0F;
         rows[slot] = sums.rows                         ? __ldcg(sums.rows + pair)
                      : choices.expert(token, slot) < 0 ? -1
                                                        : pair;
+        weights[slot] = rows[slot] < 0 ? 0.0F : weight;
     }
     __syncthreads();
     wait_for_previous_kernel();
     const int place = blockIdx.y * ROW_THREADS + threadIdx.x, column = place * sums.step;
     if (2 * place >= sums.row_floats || (sums.step == 1 && place >= sums.distance)) return;
-    output.finish(token, choices.top_k, column, column + sums.distance, [&](int j) {
+    const auto sums_of = [&](int j, bool wanted) {
         const float *row = sums.data + int64_t{rows[j]} * sums.row_floats;
-        const float2 v =
-            rows[j] < 0 ? float2{} : __ldcg(reinterpret_cast<const float2 *>(row) + place);
-        return rows[j] < 0 ? v : float2{__fmul_rn(v.x, weights[j]), __fmul_rn(v.y, weights[j])};
-    });
+        return load_sums(wanted & (rows[j] >= 0), reinterpret_cast<const float2 *>(row) + place);
+    };
+    output.finish(token, choices.top_k, column, column + sums.distance, sums_of,
+                  [&](int j) { return weights[j]; });
 }
 
 } // namespace

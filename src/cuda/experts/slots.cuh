@@ -25,6 +25,30 @@ struct Choices {
     }
 };
 
+// Sums on their way through global memory are to stay in L2 while the weights stream past them, and
+// to be the first to leave it once they have been read.
+
+TMM_DEVICE void store_sums(bool wanted, bool in_shared, float2 *target, float2 sums) {
+    asm volatile(
+        "{ .reg .pred p, q; .reg .b64 policy; createpolicy.fractional.L2::evict_last.b64 policy;"
+        "  setp.ne.u32 p, %0, 0; setp.ne.u32 q, %1, 0; @p st.v2.f32 [%2], {%3, %4};"
+        "  @q st.global.L2::cache_hint.v2.f32 [%2], {%3, %4}, policy; }" ::"r"(
+            int{wanted && in_shared}),
+        "r"(int{wanted && !in_shared}), "l"(target), "f"(sums.x), "f"(sums.y)
+        : "memory");
+}
+
+TMM_DEVICE float2 load_sums(bool wanted, const float2 *global) {
+    float2 sums = {};
+    asm volatile(
+        "{ .reg .pred p; .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;"
+        "  setp.ne.u32 p, %2, 0; @p ld.global.cg.L2::cache_hint.v2.f32 {%0, %1}, [%3], policy; }"
+        : "+f"(sums.x), "+f"(sums.y)
+        : "r"(int{wanted}), "l"(global)
+        : "memory");
+    return sums;
+}
+
 struct Output {
     tmm_operand residual, out;
     int width;
@@ -34,27 +58,37 @@ struct Output {
     }
 
     // Finishes two columns, of which either may be past the end. Every way of adding slots comes
-    // here, so all give the same bits.
-    template <typename Slot>
-    TMM_DEVICE void finish(int token, int top_k, int first, int second, Slot sums_of_slot) const {
-        float2 total = {}, rest = {};
-        if (residual.dtype && first < width)
-            rest.x = load_number(residual, offset_in(residual, 0, token, first));
-        if (residual.dtype && second < width)
-            rest.y = load_number(residual, offset_in(residual, 0, token, second));
+    // here, so all give the same bits. sums_of(slot, wanted) gives zeros unless they are wanted.
+    template <typename Sums, typename Weight>
+    TMM_DEVICE void finish(int token, int top_k, int first, int second, Sums sums_of,
+                           Weight weight_of) const {
         constexpr int IN_FLIGHT = 8;
+        const int columns[] = {first, second};
+        Fetched rest[2] = {};
+#pragma unroll
+        for (int i = 0; i < 2; i++) {
+            if (residual.dtype && columns[i] < width)
+                rest[i] = fetch_element(residual, offset_in(residual, 0, token, columns[i]));
+        }
+        float2 total = {};
 #pragma unroll 1
         for (int slot = 0; slot < top_k; slot += IN_FLIGHT) {
             float2 sums[IN_FLIGHT];
 #pragma unroll
             for (int i = 0; i < IN_FLIGHT; i++)
-                sums[i] = slot + i < top_k ? sums_of_slot(slot + i) : float2{};
+                sums[i] = sums_of(min(slot + i, top_k - 1), slot + i < top_k);
 #pragma unroll
-            for (const float2 &sum : sums)
-                total = {__fadd_rn(total.x, sum.x), __fadd_rn(total.y, sum.y)};
+            for (int i = 0; i < IN_FLIGHT; i++) {
+                const float weight = weight_of(min(slot + i, top_k - 1));
+                total = {fmaf(sums[i].x, weight, total.x), fmaf(sums[i].y, weight, total.y)};
+            }
         }
-        if (first < width) store_number(out, offset_in(out, 0, token, first), total.x + rest.x);
-        if (second < width) store_number(out, offset_in(out, 0, token, second), total.y + rest.y);
+        if (first < width)
+            store_number(out, offset_in(out, 0, token, first),
+                         total.x + as_number(rest[0], residual.dtype));
+        if (second < width)
+            store_number(out, offset_in(out, 0, token, second),
+                         total.y + as_number(rest[1], residual.dtype));
     }
 };
 
