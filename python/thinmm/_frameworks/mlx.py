@@ -46,8 +46,26 @@ def raise_refusal(array: object, name: str, cause: BaseException) -> NoReturn:
     raise cause
 
 
+_probe_runs = 0
+
+
+@functools.partial(mx.compile, shapeless=True)
+def _probe(array: mx.array) -> mx.array:
+    """Once compiled, MLX runs this body only for an array that is being transformed."""
+    global _probe_runs
+    _probe_runs += 1
+    return array
+
+
 def refuse_gradient(array: mx.array, name: str) -> None:
-    """MLX shows that an array is being differentiated only by refusing to evaluate it early."""
+    """MLX shows that an array is being differentiated only by refusing to evaluate it early.
+
+    Asking wakes MLX's thread and takes ten times as long as the probe, which rules most arrays out.
+    """
+    runs_before = _probe_runs
+    _probe(array)
+    if _probe_runs == runs_before:
+        return
     try:
         mx.async_eval(mx.stop_gradient(array, stream=mx.cpu))  # type: ignore[no-untyped-call]
     except ValueError as cause:

@@ -97,3 +97,11 @@ def test_tracing_is_refused_by_name(framework, transform):
     for function in (thinmm.pack, *multiplying):
         with raises("TRACED_ARRAY", transform):
             transformed(function)(weight)
+
+
+def test_mlx_gradient_is_refused_after_ordinary_calls_too():
+    x, weight, _ = operands(("mlx", "cpu"))
+    for _ in range(2):
+        thinmm.linear(x, weight)
+        with raises("TRACED_ARRAY", "grad"):
+            module("mlx").grad(lambda x: thinmm.linear(x * 2, weight).sum())(x)
