@@ -52,7 +52,7 @@ TMM_PORTABLE float tmm_extreme_value(tmm_run_of_values group) {
     return tmm_widen_16((uint16_t)(largest >> 1 | largest << 15), group.dtype);
 }
 
-/* Both of these round by adding a number whose last place is the step between two codes. */
+/* These round by adding a number whose last place is the step between two codes. */
 TMM_PORTABLE float tmm_nearest_integer(float value, int code_bits) {
     const float lowest = code_bits == 4 ? -8.0F : -128.0F;
     value = value + 0x1.8p23F - 0x1.8p23F;

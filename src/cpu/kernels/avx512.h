@@ -60,9 +60,12 @@ INLINE void decode_patterns(words *pair, const uint8_t *step, int piece, const v
     (void)piece;
     const words table = broadcast_128(high_bytes);
     const words both = _mm512_broadcast_i64x4(_mm256_loadu_si256((const void *)(step + TMM_STEP)));
-    const words codes =
-        _mm512_srlv_epi64(both, _mm512_setr_epi64(0, 0, 0, 0, 4, 4, 4, 4)) & _mm512_set1_epi8(15);
-    join_bytes(pair, load_words(step), _mm512_shuffle_epi8(table, codes));
+    const words codes = _mm512_srlv_epi64(both, _mm512_setr_epi64(0, 0, 0, 0, 4, 4, 4, 4));
+#ifdef HAS_DOT /* With VBMI, the table's four copies make up for the index's two bits too many. */
+    join_bytes(pair, load_words(step), _mm512_permutexvar_epi8(codes, table));
+#else
+    join_bytes(pair, load_words(step), _mm512_shuffle_epi8(table, codes & _mm512_set1_epi8(15)));
+#endif
 }
 
 INLINE floats load_f16_lanes(const void *from) { return _mm512_cvtph_ps(_mm256_loadu_si256(from)); }

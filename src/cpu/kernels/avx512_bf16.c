@@ -4,11 +4,11 @@
 #include "cpu/kernels/inline.h"
 
 #ifdef __x86_64__
+#define HAS_DOT
 #include "cpu/kernels/avx512.h"
 
 #define KERNELS tmm_avx512_bf16_kernels
 #define CHUNK 2048
-#define HAS_DOT
 
 INLINE floats dot(floats sum, words a, words b) {
     return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);

@@ -15,7 +15,7 @@ INLINE int64_t round_bytes(code_kind kind) { return (kind == BYTES ? 2 : 1) * TM
 /* A whole number below 2^23, put into the mantissa of 2^23, is added to it. */
 INLINE floats plus_two_to_23(ints values) { return (floats)(values | 0x4B000000); }
 
-/* Zeros below 256, in the form that decode_half_round subtracts. */
+/* Zeros below 256, in the form that load_half_round and term_of_codes take. */
 INLINE ints zeros_to_subtract(ints zeros, code_kind kind) {
     if (kind == BYTES) return (ints)plus_two_to_23(zeros);
 #ifdef HAS_DOT

@@ -60,6 +60,7 @@ INLINE half_round codes_of(const band_pass *state, int64_t offset, int half, int
     return load_half_round(lines_of(state, offset, v), half, kind, &state->table, state->zeros[v]);
 }
 
+/* Prepared x is [step][m][TMM_STEP]. */
 INLINE const x_element *x_at(const band_pass *state, int64_t row, int64_t column) {
     const int64_t in_step = column & (TMM_STEP - 1);
     return (const x_element *)state->tile.x + (column - in_step) * state->tile.m + row * TMM_STEP +

@@ -4,8 +4,8 @@
  * fp32 sum of a span of columns. With a row in each lane that is one instruction for a whole vector
  * of rows, and no lanes are left to add up, so groups of 16 cost little more than groups of 128.
  *
- * Few rows of x have the codes decoded in registers. For more, a span is decoded once into the
- * level 1 cache. Both ways add the same terms in the same order.
+ * The first few rows of x have the codes decoded in registers. If more follow, the decoded span is
+ * also left in a stage in the level 1 cache. Both ways add the same terms in the same order.
  */
 #ifndef TMM_CPU_KERNELS_BANDS_H
 #define TMM_CPU_KERNELS_BANDS_H

@@ -50,22 +50,26 @@ static void split_into_digits(tmm_digits *run, const uint16_t *bits, tmm_dtype d
     /* With 128 added to each, the digits are the bytes of an unsigned number. */
     ROLLED for (int j = 0; j < TMM_RUN; j++) {
         const uint32_t digits = (uint32_t)((wholes[j] >> shift) + 0x808080) ^ 0x808080;
-        UNROLLED for (int d = 0; d < 3; d++)((uint8_t *)run->digits[d])[j] =
-            (uint8_t)(digits >> 8 * d);
+        UNROLLED for (int d = 0; d < 3; d++) {
+            ((uint8_t *)run->digits[d])[j] = (uint8_t)(digits >> 8 * d);
+        }
     }
     UNROLLED for (int d = 0; d < 3; d++) {
-        ROLLED for (int j = 0; j < TMM_RUN / 4; j++) run->digits[d][j] =
-            swap_middle_bytes(run->digits[d][j]);
+        ROLLED for (int j = 0; j < TMM_RUN / 4; j++) {
+            run->digits[d][j] = swap_middle_bytes(run->digits[d][j]);
+        }
     }
 }
 
+/* Adds a run's products to `sums`. The int32 totals may wrap on the way, but end in range. */
 INLINE void multiply_run(int count, floats *sums, const band_pass *state, span at,
                          const tmm_digits *run, code_kind kind) {
     const tmm_band_encoding *const encoding = &state->tile.encoding;
     const uint32_t fixed_zero = encoding->zero == TMM_ZERO_FIXED ? 8 : 0;
     fetch_bands(state, at.lines, TMM_RUN / TMM_ROUND * TMM_LINE_BYTES);
     UNROLLED for (int first = 0; first < BAND_VECTORS; first += DIGIT_VECTORS) {
-        words products[DIGIT_VECTORS][3] = {0};
+        words products[DIGIT_VECTORS][3];
+        memset(products, 0, sizeof products);
         UNROLLED for (int round = 0; round < TMM_RUN / TMM_ROUND; round++) {
             BARRIER();
             ints lines[DIGIT_VECTORS];
@@ -88,8 +92,9 @@ INLINE void multiply_run(int count, floats *sums, const band_pass *state, span a
             ints total = (ints){0} - fixed_zero * (uint32_t)run->sum;
             if (kind == NIBBLES_LESS_ZERO)
                 total = -given_zeros(state, at.header, first + v) * (uint32_t)run->sum;
-            UNROLLED for (int d = 0; d < count; d++) total += total_byte_products(products[v][d])
-                                                              << 8 * d;
+            UNROLLED for (int d = 0; d < count; d++) {
+                total += total_byte_products(products[v][d]) << 8 * d;
+            }
             sums[first + v] =
                 multiply_add(sums[first + v], to_floats((words)total), splat(run->unit));
         }
