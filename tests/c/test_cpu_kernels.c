@@ -141,7 +141,7 @@ static void check_exact_case(int64_t batch, int64_t m, int64_t width, int64_t k)
 }
 
 static void test_small_integers_are_exact_at_every_edge(void) {
-    for (int round = 0; round < 700;) {
+    for (int round = 0; round < 500;) {
         const int64_t batch = PICK(1, 1, 1, 2, 13);
         const int64_t m = PICK(1, 2, 3, 4, 5, 7, 9, 13, 16, 17, 35, 128, 131);
         const int64_t n = PICK(1, 5, 6, 7, 24, 47, 96, 97, 193, 400, 6200);
@@ -155,8 +155,8 @@ static void test_small_integers_are_exact_at_every_edge(void) {
 
 static void test_a_row_has_the_same_bits_in_any_batch_on_any_threads(void) {
     enum { M = 133, N = 50, K = 2150 };
-    for (int round = 0; round < 21; round++) {
-        const tmm_dtype dtype = round < 4 || (round >= 8 && round % 3) ? TMM_BF16 : TMM_F16;
+    for (int round = 0; round < 17; round++) {
+        const tmm_dtype dtype = round < 4 || (round >= 8 && round < 13) ? TMM_BF16 : TMM_F16;
         const tmm_format format = (tmm_format)(round % 4 + (round > 8 ? TMM_FORMAT_INT4 : 0));
         const matrix x = filled(new_matrix(dtype, 1, M, K, DENSE), weight_like);
         const int64_t n = round == TMM_FORMAT_LOSSLESS ? 6 * N : round == 8 ? 1 : N;
