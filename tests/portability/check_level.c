@@ -12,7 +12,7 @@ int main(int argument_count, char **arguments) {
     const tmm_problem reference = problem_of(&expected, &x, &weight);
     CHECK(run_tactic(0, &reference, 1));
     for (tmm_format format = TMM_FORMAT_PLAIN; format <= TMM_FORMAT_LOSSLESS; format++) {
-        tmm_packed packed = {0};
+        tmm_weight packed = {0};
         tmm_problem problem = problem_of(&out, &x, &weight);
         if (format != TMM_FORMAT_PLAIN) {
             packed = new_packed(format, &weight, NULL, TMM_SCALE_NONE);

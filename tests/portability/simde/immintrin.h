@@ -3,6 +3,18 @@
 #include <simde/x86/avx512.h>
 #include <simde/x86/f16c.h>
 
+/* SIMDe 0.7 gives this name the wrong arguments. */
+#undef _mm512_madd_epi16
+#define _mm512_madd_epi16 simde_mm512_madd_epi16
+
+/* SIMDe rounds the product. In double it is exact, as in the instruction. */
+#undef _mm512_fmadd_ps
+static inline __m512 _mm512_fmadd_ps(__m512 a, __m512 b, __m512 c) {
+    typedef double wide __attribute__((vector_size(128)));
+    const wide product = __builtin_convertvector(a, wide) * __builtin_convertvector(b, wide);
+    return __builtin_convertvector(product + __builtin_convertvector(c, wide), __m512);
+}
+
 /* SIMDe 0.7 lacks these. */
 #ifndef _mm512_cvtph_ps
 static inline __m512 _mm512_cvtph_ps(__m256i halves) {
