@@ -17,10 +17,12 @@ import torch
 from thinmm._bench import decode_text as generation
 from thinmm._bench.machine import choose_device
 from thinmm._bench.tables import Table
+from thinmm._formats import FORMATS
 from transformers.pytorch_utils import Conv1D
 
 LANGUAGE_MODELS = real_weights.MODELS[:2]
-FORMATS = ["plain", "lossless", "fp8"]
+EXACT = ["plain", "lossless"]
+LOSSY = [name for name, format in FORMATS.items() if format.is_lossy]
 WINDOWS, WINDOW_TOKENS = 8, 256
 BATCHES, NEW_TOKENS, ROUNDS = [1, 8], 24, 5
 
@@ -86,6 +88,11 @@ def windows_of(text: str, tokenizer: Any) -> torch.Tensor:
     return tokens.unfold(0, min(WINDOW_TOKENS, len(tokens)), step)[:WINDOWS]
 
 
+def sample(windows: torch.Tensor, text: str) -> str:
+    digest = hashlib.sha256(text.encode()).hexdigest()[:8]
+    return f"on {len(windows)} windows of {windows.shape[1]} tokens (text {digest})"
+
+
 def without_onednn(model: Any, tokens: torch.Tensor) -> Any:
     """The control: where the CPU has bf16 instructions, PyTorch then sums in another order."""
     with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
@@ -101,9 +108,7 @@ def accuracy(models: list[str], device: str, text: str) -> Table:
         contenders = {"fp32": copy.deepcopy(model).float(), "unchanged": model}
         if device == "cpu":
             contenders["unchanged, without oneDNN"] = functools.partial(without_onednn, model)
-        contenders |= variants(model, FORMATS)
-        contenders["fp8, but not the head"] = copy.deepcopy(model)
-        thinmm.accelerate(contenders["fp8, but not the head"], "fp8", skip=["lm_head"])
+        contenders |= variants(model, EXACT)
         with_rows_contiguous(model)
         errors: dict[str, list[torch.Tensor]] = {weights: [] for weights in contenders}
         losses = dict.fromkeys(contenders, 0.0)
@@ -125,10 +130,43 @@ def accuracy(models: list[str], device: str, text: str) -> Table:
                 f"{math.expm1(mean_loss - losses['fp32']):+.2%}",
             ]
             rows.append([Path(name).name, weights, *cells])
-    digest = hashlib.sha256(text.encode()).hexdigest()[:8]
-    title = f"Against fp32, on {len(windows)} windows of {len(window)} tokens (text {digest})"
+    title = f"Against fp32, {sample(windows, text)}"
     header = ["model", "weights", "mean error", "median", "centred mean", "perplexity", "change"]
     return Table(title, header, rows, 2)
+
+
+@torch.no_grad()
+def perplexity(model: Any, windows: torch.Tensor) -> float:
+    losses = (float(model(window[None], labels=window[None]).loss) for window in windows)
+    return math.exp(statistics.fmean(losses))
+
+
+def formats(models: list[str], device: str, text: str) -> Table:
+    rows = []
+    for name in models:
+        original, tokenizer = generation.load(name, device, "bfloat16")
+        windows = windows_of(text, tokenizer).to(device)
+        exact = perplexity(copy.deepcopy(original).float(), windows)
+        rows.append([Path(name).name, "fp32", "32.00", *[f"{exact:.2f}", "+0.0%"] * 2])
+        for weights in LOSSY:
+            model, cells = copy.deepcopy(original), []
+            for head in ("lossless", weights):
+                report = thinmm.accelerate(model, weights, head=head)
+                found = perplexity(model, windows)
+                cells += [f"{found:.2f}", f"{found / exact - 1:+.1%}"]
+            count = sum(model.get_submodule(layer).weight.numel() for layer in report.changed)
+            bits = 8 * report.bytes_after / count
+            rows.append([Path(name).name, weights, f"{bits:.2f}", *cells])
+    header = [
+        "model",
+        "weights",
+        "bits a weight",
+        "lossless head",
+        "change",
+        "rounded head",
+        "change",
+    ]
+    return Table(f"Perplexity, {sample(windows, text)}", header, rows, 2)
 
 
 def speed(models: list[str], device: str) -> Table:
@@ -153,10 +191,10 @@ def speed(models: list[str], device: str) -> Table:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("figure", choices=["size", "accuracy", "speed"])
+    parser.add_argument("figure", choices=["size", "accuracy", "formats", "speed"])
     parser.add_argument("--models", nargs="+", help="Hugging Face names or folders")
     parser.add_argument(
-        "--text", type=Path, help="for accuracy; default: the Python reference that pydoc holds"
+        "--text", type=Path, help="to be predicted; default: the Python reference that pydoc holds"
     )
     figures.add_arguments(parser)
     args = parser.parse_args()
@@ -167,7 +205,8 @@ def main() -> None:
         table = speed(args.models or LANGUAGE_MODELS[:1], device)
     else:
         text = args.text.read_text("utf-8-sig") if args.text else python_reference()
-        table = accuracy(args.models or LANGUAGE_MODELS, device, text)
+        measure = accuracy if args.figure == "accuracy" else formats
+        table = measure(args.models or LANGUAGE_MODELS, device, text)
     figures.publish(table, device, args.json)
 
 

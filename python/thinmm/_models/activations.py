@@ -25,9 +25,9 @@ def _candidates(at: Callable[[float, float], float]) -> Iterator[tuple[str, tupl
     top = at(_HUGE, _HUGE)
     if not 0 < top < _HUGE:
         return
-    yield "swiglu_clamp", (top / at(_HUGE, 1),)
+    yield "swiglu_clamp", (top / at(_HUGE, _TINY) * _TINY,)
     steepness = float(torch.tensor(1 + at(-1, 0), dtype=torch.float64, device="cpu").logit())
-    yield "swiglu_oai", (at(_HUGE, 0), steepness)
+    yield "swiglu_oai", (top / at(_HUGE, 0) - 1, steepness)
     cap = at(_HUGE, _TINY) / _TINY
     yield "situ", (cap, top / cap)
 

@@ -21,9 +21,7 @@ class Proxy:
     """Has the attributes that it is given, and for all others is the real object."""
 
     def __init__(self, real: Any, **attributes: Any) -> None:
-        object.__setattr__(self, "real", real)
-        for name, value in attributes.items():
-            object.__setattr__(self, name, value)
+        self.__dict__.update(attributes, real=real)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.real, name)

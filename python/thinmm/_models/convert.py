@@ -10,7 +10,6 @@ from thinmm._models.memory import release_cache
 from thinmm._models.survey import Group, Survey, embedding_site, matching_modules, survey
 from thinmm._models.variants import Variant, become, revert
 from thinmm._models.weight import bytes_held, format_of, memory_identity
-from thinmm._models.window import Window
 from thinmm._report import Report
 
 
@@ -80,13 +79,9 @@ def _change_classes(model: nn.Module, found: Survey) -> None:
         elif isinstance(module, fusion.Block | fusion.DecoderLayer):
             if any(inner in found.sites for inner in module.modules()):
                 revert(module)
-        elif _holds_windows(module) and not isinstance(module, Variant):  # They came packed.
+        elif layers.holds_windows(module) and not isinstance(module, Variant):  # They came packed.
             site = embedding_site(name, module)
             become(module, site.kind if site else layers.Layer)
-
-
-def _holds_windows(module: nn.Module) -> bool:
-    return any(isinstance(parameter, Window) for parameter in module.parameters(recurse=False))
 
 
 def _pack(group: Group, format: str) -> bool:

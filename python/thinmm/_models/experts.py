@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from thinmm import _experts
 from thinmm._models.activations import recognise
-from thinmm._models.layers import Layer, accepts, note_capture, operand_of, suits
+from thinmm._models.layers import Layer, accepts, operand_of, suit
 from thinmm._models.reach import is_library_code
 from thinmm._models.trial import Attempt, Trial, Tried, agrees, earned, judge
 from thinmm._models.variants import is_unobserved
@@ -59,6 +59,7 @@ def _routed(trial: Trial, implementation: str) -> dict[str, Any] | None:
     biases = [trial.random(_COUNT, 1, stack.shape[1]) * has_bias for stack in stacks]
     given: dict[str, Any] = {
         "config": types.SimpleNamespace(_experts_implementation=implementation),
+        "num_experts": _COUNT,
         "_apply_post_expert_norm": lambda rows, ids: rows.tanh(),
     }
     for name, stack, bias in zip(stack_names(trial.module), stacks, biases, strict=True):
@@ -141,6 +142,8 @@ class Experts(Layer):
         return None
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(self, Experts):
+            return type(self).forward(self, *args, **kwargs)
         operands = _serve(self, args[0]) if len(args) == 3 and not kwargs else None
         if operands is None or (args[2].requires_grad and torch.is_grad_enabled()):
             self._settle()
@@ -173,6 +176,8 @@ class InputScalingBlock(Tried):
     _attempts = (scales_inputs,)
 
     def forward(self, hidden_states: Tensor) -> Any:
+        if not isinstance(self, InputScalingBlock):
+            return type(self).forward(self, hidden_states)
         experts: Any = self.experts
         is_bare = isinstance(experts, EveryExpert) and is_unobserved(experts)
         operands = _serve(experts, hidden_states) if is_bare else None
@@ -208,14 +213,12 @@ def _serve(module: Any, x: Any) -> tuple[Any, Any, dict[str, Any]] | None:
     if not accepts(x):
         return None
     # A parametrization has taken a stack out of `_parameters`, and computes it on each access.
-    stacks = [module._parameters.get(name) for name in stack_names(module)]
-    if not all(stack is not None and suits(stack, x) for stack in stacks):
+    if not all(name in module._parameters for name in stack_names(module)):
         return None
-    operands = operands_of(module)
-    if operands and torch.is_grad_enabled() and any(p.requires_grad for p in module.parameters()):
+    weights = [each for each in module._parameters.values() if each is not None and each.ndim == 3]
+    if torch.is_grad_enabled() and any(each.requires_grad for each in module.parameters()):
         return None
-    note_capture(x, *stacks)
-    return operands
+    return operands_of(module) if suit(weights, x) else None
 
 
 def kind_of(module: nn.Module, parent: nn.Module | None) -> type[Layer] | str | None:

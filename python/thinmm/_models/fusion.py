@@ -19,6 +19,7 @@ from thinmm._models.layers import (
     Operands,
     accepts,
     is_bare,
+    only_multiply,
     operands_of,
     serve,
     serve_together,
@@ -36,7 +37,6 @@ def _project(layer: Any, x: Tensor, residual: Tensor | None) -> Tensor:
         return layer(x)  # type: ignore[no-any-return]
     if (
         is_bare(layer)
-        and is_unobserved(layer)
         and (residual.dtype, residual.requires_grad) == (x.dtype, False)
         and (operands := serve(layer, x))
     ):
@@ -49,10 +49,9 @@ def _known(layer: Any, x: Tensor, product: Tensor, given: Tensor) -> Tensor:
 
 
 def _join(layers: Sequence[Any]) -> None:
-    for name in ("bias", "weight"):
-        tensors = [layer._parameters.get(name) for layer in layers]
-        cells: list[Any] = list(map(cell_of, tensors))
-        if any(tensor is not None for tensor in tensors) and not (all(cells) and store.join(cells)):
+    for name in ("weight", "bias"):
+        cells: list[Any] = [cell_of(layer._parameters.get(name)) for layer in layers]
+        if not (all(cells) and store.join(cells)):
             return
 
 
@@ -88,23 +87,18 @@ class Block(Tried):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """Layers move one by one, and are joined again here."""
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
-        if self._seam.is_wanted and not self._seam.is_split and self._is_bare():
-            _join(self.input_layers())
+        layers = self.input_layers()
+        if self._seam.is_wanted and not self._seam.is_split and only_multiply(layers):
+            _join(layers)
         return self
 
-    def _is_bare(self) -> bool:
-        for layer in self.input_layers():  # noqa: SIM110
-            if not (is_bare(layer) and is_unobserved(layer)):
-                return False
-        return True
-
-    def _serve(self, x: Any, is_earned: bool) -> Operands | None:
+    def _serve(self, layers: list[Any], x: Tensor, is_earned: Any, is_accepted: bool) -> Any:
         """The first layers as one, if they may be so multiplied now."""
-        layers, is_free = self.input_layers(), is_earned and self._is_bare()
-        operands = serve_together(layers, x) if is_free else None
-        if operands is None and not torch.compiler.is_compiling() and type(x) is Tensor:
+        is_free = bool(is_earned) and only_multiply(layers)
+        operands = serve_together(layers, x) if is_free and is_accepted else None
+        if operands is None and type(x) is Tensor and not torch.compiler.is_compiling():
             self._mend(is_free)
-            return serve_together(layers, x) if is_free else None
+            return serve_together(layers, x) if is_free and is_accepted else None
         return operands
 
     def _mend(self, is_free: bool) -> None:
@@ -114,8 +108,9 @@ class Block(Tried):
         if is_free and seam.is_split and not seam.calls_to_wait:
             _join(layers)
             seam.is_split = False
-        if is_free and operands_of(*layers):
-            return
+        with torch._C._DisableAutocast():
+            if is_free and operands_of(*layers):
+                return
         if seam.is_split:
             seam.calls_to_wait -= is_free
             return
@@ -125,20 +120,18 @@ class Block(Tried):
             store.split(cell.store)
 
     def _stand_in(
-        self, x: Tensor, operands: Operands | None, residual: Tensor | None, **others: Any
-    ) -> attention.Proxy:
-        """The module, with the products of its first layers known and the residual added last."""
-        *first, last = self.layer_names
-        others[last] = functools.partial(_project, self._modules[last], residual=residual)
+        self, layers: list[Any], x: Tensor, operands: Operands | None, residual: Tensor | None
+    ) -> dict[str, Any]:
+        """For the layers: the first ones' products are known, and the last adds the residual."""
+        last = self._modules[self.layer_names[-1]]
+        parts: dict[str, Any] = {self.layer_names[-1]: lambda y: _project(last, y, residual)}
         if operands:
-            layers = self.input_layers()
             sums = _gemm.linear(x, *operands, static_weight=residual is not None)
             widths = [layer._parameters["weight"]._cell.shape[0] for layer in layers]
-            for name, layer, part in zip(
-                first, layers, sums.split_with_sizes(widths, -1), strict=True
-            ):
-                others[name] = functools.partial(_known, layer, x, part)
-        return attention.Proxy(self, **others)
+            products = sums.split_with_sizes(widths, -1)
+            for name, layer, product in zip(self.layer_names, layers, products, strict=False):
+                parts[name] = functools.partial(_known, layer, x, product)
+        return parts
 
 
 class MLP(Block):
@@ -146,18 +139,23 @@ class MLP(Block):
     layer_names = fusion_trials.MLP_LAYERS
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(self, MLP):
+            return type(self).forward(self, *args, **kwargs)
         if len(args) != 1 or kwargs:
             return super().forward(*args, **kwargs)
         return self.added_to(None, args[0])
 
     def added_to(self, residual: Tensor | None, x: Tensor) -> Any:
+        layers, is_accepted = self.input_layers(), accepts(x)
         options = earned(self, fusion_trials.mlp_activation)
-        operands = self._serve(x, bool(options or earned(self, fusion_trials.routes_mlp)))
+        is_earned = options or earned(self, fusion_trials.routes_mlp)
+        operands = self._serve(layers, x, is_earned, is_accepted)
         if operands and options:
             inner = _gemm.linear(x, *operands, static_weight=residual is not None, **options)
             return _project(self._modules["down_proj"], inner, residual)
-        if accepts(x) and earned(self, fusion_trials.routes_mlp):
-            return self._original.forward(self._stand_in(x, operands, residual), x)
+        if is_accepted and earned(self, fusion_trials.routes_mlp):
+            parts = self._stand_in(layers, x, operands, residual)
+            return self._original.forward(attention.Proxy(self, **parts), x)
         return super().forward(x) if residual is None else residual + super().forward(x)
 
 
@@ -172,14 +170,18 @@ class Attention(Block):
             attention.register()
 
     def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(self, Attention):
+            return type(self).forward(self, hidden_states, *args, **kwargs)
         return self.added_to(None, hidden_states, *args, **kwargs)
 
     def added_to(self, residual: Tensor | None, x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
         """Runs the original `forward`, which differs between models and releases, on a stand-in."""
-        is_earned = bool(earned(self, fusion_trials.routes_attention))
-        operands = self._serve(x, is_earned)
-        if operands or (is_earned and accepts(x)):
-            stand_in = self._stand_in(x, operands, residual, **attention.one_token_config(self, x))
+        layers, is_accepted = self.input_layers(), accepts(x)
+        is_earned = earned(self, fusion_trials.routes_attention)
+        operands = self._serve(layers, x, is_earned, is_accepted)
+        if is_earned and is_accepted:
+            parts = self._stand_in(layers, x, operands, residual)
+            stand_in = attention.Proxy(self, **parts, **attention.one_token_config(self, x))
             return self._original.forward(stand_in, x, *args, **kwargs)
         result = super().forward(x, *args, **kwargs)
         return result if residual is None else (residual + result[0], *result[1:])
@@ -198,6 +200,8 @@ class DecoderLayer(Tried):
     _attempts = (fusion_trials.adds_residuals, fusion_trials.has_rms_norms)
 
     def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(self, DecoderLayer):
+            return type(self).forward(self, hidden_states, *args, **kwargs)
         if (
             args  # The original knows their order and defaults.
             or "attention_mask" not in kwargs

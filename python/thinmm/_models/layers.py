@@ -16,10 +16,10 @@ from torch.utils._device import DeviceContext
 from thinmm import _gemm
 from thinmm._errors import Error
 from thinmm._models import parameters, sharded
-from thinmm._models.shortcuts import is_capturing, look_up
-from thinmm._models.store import HALF_DTYPES, ORDINARY, share_a_store
+from thinmm._models.shortcuts import is_capturing, look_up, note_use
+from thinmm._models.store import HALF_DTYPES, ORDINARY
 from thinmm._models.trial import Attempt, Blind, Trial, Tried, agrees, earned
-from thinmm._models.variants import original_class
+from thinmm._models.variants import Variant, become, is_unobserved, original_class
 from thinmm._models.weight import fall_back, format_of, settle, yield_to_tracing
 from thinmm._models.window import Window
 
@@ -40,6 +40,9 @@ class Layer(Tried):
         return ", ".join(filter(None, [super().extra_repr(), own]))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        for inner in self.modules() if recurse else ():
+            if holds_windows(inner) and not isinstance(inner, Variant):  # A parametrization's.
+                become(inner, Layer)
         windows = self._windows()
         for name, window in windows.items():
             self._parameters[name] = parameters.convert(window, fn)  # type: ignore[assignment]
@@ -75,6 +78,10 @@ class Layer(Tried):
                     settle(window)
                 else:
                     yield_to_tracing(window)
+
+
+def holds_windows(module: nn.Module) -> bool:
+    return any(isinstance(parameter, Window) for parameter in module.parameters(recurse=False))
 
 
 def _multiplies(trial: Trial, transposed: bool) -> bool:
@@ -117,6 +124,8 @@ class Linear(Layer):
     _transposed = False
 
     def forward(self, input: Tensor) -> Tensor:
+        if not isinstance(self, Linear):
+            return type(self).forward(self, input)
         if operands := serve(self, input):
             try:
                 return _gemm.linear(input, *operands)
@@ -133,7 +142,7 @@ class Conv1D(Linear):
     _transposed = True
 
     def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
-        return super().forward(x)
+        return Linear.forward(self, x)
 
 
 class Embedding(Layer):
@@ -142,17 +151,19 @@ class Embedding(Layer):
     _attempts = (is_embedding,)
 
     def forward(self, input: Tensor) -> Tensor:
-        weight = self.weight
+        if not isinstance(self, Embedding):
+            return type(self).forward(self, input)
+        weight = _own(self, "weight")
         if (
             type(input) is Tensor
             and isinstance(weight, Window)
             and not (torch.is_grad_enabled() and weight.requires_grad)
-            and is_left_to_thinmm(input)
+            and is_left_to_thinmm()
             and earned(self, is_embedding)
         ):
             rows = look_up(operand_of(weight), input, weight.dtype)
             if rows is not None:
-                note_capture(input, weight)
+                note_use(weight._cell.store)
                 return rows
         self._settle()
         return super().forward(input)  # type: ignore[no-any-return]
@@ -169,106 +180,137 @@ def operand_of(parameter: Any, transposed: bool = False) -> Any:
 
 
 def _own(layer: nn.Module, name: str) -> Any:
-    """`getattr`, at a tenth of the cost where the attribute is the usual parameter."""
-    if name in layer._parameters and name not in layer.__dict__:
+    """The attribute, or NotImplemented if it is computed on each access, perhaps with effects."""
+    if name in layer.__dict__:
+        return layer.__dict__[name]
+    if name in layer._parameters:
         return layer._parameters[name]
-    return getattr(layer, name)
+    return layer._buffers.get(name, NotImplemented)
 
 
-def is_left_to_thinmm(x: Tensor) -> bool:
+def is_left_to_thinmm() -> bool:
     """Whether no tracer or mode waits to see PyTorch's own operations."""
-    if torch.compiler.is_compiling():
-        return True
-    if torch._C._len_torch_function_stack():
+    if torch._C._len_torch_function_stack() and not torch.compiler.is_compiling():
         modes = torch.overrides._get_current_function_mode_stack()
         if not all(isinstance(mode, DeviceContext) for mode in modes):
             return False
     return not torch._C._is_tracing()
 
 
+def _is_plain_call(x: Any) -> bool:
+    if type(x) is not Tensor or (x.requires_grad and torch.is_grad_enabled()):
+        return False
+    kind = "cuda" if x.is_cuda else "cpu"
+    if torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) != x.dtype:
+        return False
+    return is_left_to_thinmm()
+
+
 def accepts(x: Any) -> bool:
     """Whether thinmm can multiply `x`, with nothing for PyTorch to do about it."""
-    if type(x) is not Tensor or x.layout != torch.strided or x.is_nested:
+    if not _is_plain_call(x) or x.dtype not in HALF_DTYPES:
         return False
-    dtype, kind = x.dtype, "cuda" if x.is_cuda else "cpu"
-    if dtype not in HALF_DTYPES or not (kind == "cuda" or x.is_cpu):
-        return False
-    if torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) != dtype:
-        return False
-    return not (x.requires_grad and torch.is_grad_enabled()) and is_left_to_thinmm(x)
+    return x.layout is torch.strided and not x.is_nested and (x.is_cuda or x.is_cpu)
 
 
-def suits(parameter: Tensor, x: Tensor) -> bool:
-    if parameter.requires_grad and torch.is_grad_enabled():
-        return False
-    return parameter.dtype == x.dtype and parameter.device == x.device
-
-
-def note_capture(x: Tensor, *used: Any) -> None:
-    if is_capturing(x):
-        for parameter in used:
+def suit(parameters: Sequence[Any], x: Tensor) -> bool:
+    """Whether they have x's dtype, and no gradient is wanted for them."""
+    dtype, is_recording = x.dtype, torch.is_grad_enabled()
+    for parameter in parameters:
+        if parameter.dtype is not dtype or (is_recording and parameter.requires_grad):
+            return False
+    if x.is_cuda and is_capturing(x):
+        for parameter in parameters:
             if isinstance(parameter, Window):
                 parameter._cell.store.mark_captured()
+    return True
 
 
 def serve(layer: Linear, x: Any) -> Operands | None:
-    """What to multiply `x` by, if that is all that the layer's own code would do."""
-    if not accepts(x) or not earned(layer, layer._attempts[0]):
+    """What to multiply `x` by, if that is all that the layer's own code would do.
+
+    This is on every eager call, so it leaves devices and layouts for thinmm to refuse.
+    """
+    if not _is_plain_call(x) or x.dtype not in HALF_DTYPES or not earned(layer, layer._attempts[0]):
         return None
     weight, bias = _own(layer, "weight"), _own(layer, "bias")
     operand = operand_of(weight, layer._transposed)
-    if operand is None or not suits(weight, x):
-        return None
-    note_capture(x, weight, bias)
     if bias is None:
-        return operand, None
-    added = bias if type(bias) is Tensor else operand_of(bias)
-    return (operand, added) if added is not None and suits(bias, x) else None
+        return (operand, None) if operand is not None and suit((weight,), x) else None
+    added = bias if type(bias) in (nn.Parameter, Tensor) else operand_of(bias)
+    is_served = operand is not None and added is not None and suit((weight, bias), x)
+    return (operand, added) if is_served else None
 
 
 def is_bare(layer: Any) -> bool:
-    """Whether the module is a linear layer that nothing has been added to, hooks aside."""
-    cls: Any = type(layer)
-    return (
-        isinstance(layer, Linear)
-        and cls.forward is Linear.forward
-        and bool(earned(layer, is_linear))
-    )
+    """Whether the module is an accelerated linear layer that nothing has been added to."""
+    return getattr(type(layer), "forward", None) is Linear.forward and is_unobserved(layer)
+
+
+def only_multiply(layers: Sequence[Any]) -> bool:
+    """Whether all are bare, with code that does nothing else."""
+    checked = None
+    for layer in layers:
+        if not is_bare(layer):
+            return False
+        verdict = layer._verdicts.get("is_linear")  # Layers of one class share it.
+        if verdict is not checked or verdict is None or verdict.settings or verdict.parts:
+            if not earned(layer, is_linear):
+                return False
+            checked = layer._verdicts["is_linear"]
+    return True
 
 
 def _joint(tensors: Sequence[Any]) -> Any:
-    cells = [getattr(tensor, "_cell", None) for tensor in tensors]
-    for tensor, cell in zip(tensors, cells, strict=True):
+    """The store that the tensors make up, in this order."""
+    store, row = None, 0
+    for tensor in tensors:
+        cell = getattr(tensor, "_cell", None)
         if cell is None or not tensor._is_whole or cell.transposed:
             return None
-    return cells[0].seat.store.values if share_a_store(cells) else None  # type: ignore[arg-type,union-attr]
+        home, first, end, _ = cell.seat
+        if first != row or (row and home is not store):
+            return None
+        store, row = home, end
+    return store.values if store is not None and row == store.rows else None
+
+
+def _joint_bias(biases: Sequence[Any]) -> Tensor | None:
+    if (joint := _joint(biases)) is not None:
+        return joint  # type: ignore[no-any-return]
+    parts = [bias if type(bias) is Tensor else operand_of(bias) for bias in biases]
+    for part in parts:
+        if part is None or part.ndim != 1:
+            return None
+    return parts[0] if len(parts) == 1 else torch.cat(parts)  # type: ignore[no-any-return]
+
+
+def _own_parameters(layers: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    weights, biases = [], []
+    for layer in layers:
+        weights.append(_own(layer, "weight"))
+        if not isinstance(layer, nn.Embedding) and (bias := _own(layer, "bias")) is not None:
+            biases.append(bias)
+    return weights, biases
+
+
+def _operands(weight: Any, biases: list[Any], count: int) -> Operands | None:
+    if weight is None or not biases:
+        return None if weight is None else (weight, None)
+    bias = _joint_bias(biases) if len(biases) == count else None
+    return None if bias is None or bias.shape[0] != weight.shape[0] else (weight, bias)
 
 
 def operands_of(*layers: Any) -> Operands | None:
     """The weight and bias that these layers make up, in this order. Hooks are not looked at."""
-    weights = [_own(layer, "weight") for layer in layers]
-    biases = [_own(layer, "bias") if hasattr(layer, "bias") else None for layer in layers]
-    if len(layers) == 1:
-        weight = operand_of(weights[0], isinstance(layers[0], Conv1D))
-        bias = biases[0] if type(biases[0]) is Tensor else operand_of(biases[0])
-    else:
-        weight, bias = _joint(weights), _joint(biases)
-    is_bias_missed = bias is None and any(each is not None for each in biases)
-    return None if weight is None or is_bias_missed else (weight, bias)
+    weights, biases = _own_parameters(layers)
+    is_alone = len(layers) == 1
+    weight = operand_of(weights[0], isinstance(layers[0], Conv1D)) if is_alone else _joint(weights)
+    return _operands(weight, biases, len(layers))
 
 
 def serve_together(layers: Sequence[Any], x: Tensor) -> Operands | None:
-    """As `serve`, for bare layers that share a store."""
-    weights, biases = [], []
-    for layer in layers:
-        weights.append(_own(layer, "weight"))
-        if (bias := _own(layer, "bias")) is not None:
-            biases.append(bias)
-    weight, bias = _joint(weights), _joint(biases) if len(biases) == len(layers) else None
-    if weight is None or (biases and bias is None) or not accepts(x):
-        return None
-    for parameter in weights + biases:
-        if not suits(parameter, x):
-            return None
-    note_capture(x, weights[0], *biases[:1])
-    return weight, bias
+    """As `serve`, for layers that only multiply and share a store, and an `x` that is accepted."""
+    weights, biases = _own_parameters(layers)
+    operands = _operands(_joint(weights), biases, len(layers))
+    return operands if operands and suit(weights + biases, x) else None

@@ -11,7 +11,7 @@ from thinmm._models import sharded
 from thinmm._models import store as stores
 from thinmm._models.identity import transplant
 from thinmm._models.memory import page_out, wait_for
-from thinmm._models.store import HALF_DTYPES, ORDINARY, Cell, changing, is_lossy
+from thinmm._models.store import HALF_DTYPES, ORDINARY, Cell, is_lossy, rearranging
 from thinmm._models.weight import dress, settle, store_for, window_on
 from thinmm._models.window import Window, read
 
@@ -36,7 +36,7 @@ def pack(parameters: Sequence[Tensor], format: str, transposed: bool = False) ->
     tensors = list(map(sharded.local, parameters))
     # A shard reaches thinmm only through dispatch, so even a plain one is a window.
     is_alone = len(tensors) == 1 and tensors[0] is parameters[0]
-    with changing:
+    with rearranging():
         if is_alone and format == "plain" and not has_given_codes(tensors[0]):
             unpack(tensors[0])
             return True
@@ -81,7 +81,7 @@ def unpack(tensor: Tensor) -> None:
 def convert(parameter: Window, function: Callable[[Tensor], Tensor]) -> Tensor:
     """What `Module.to` and its relatives make of a parameter: itself, wherever PyTorch's would."""
     probe = torch.zeros([1] * parameter.ndim, dtype=parameter.dtype, device=parameter.device)
-    with changing, torch.inference_mode(False), torch.no_grad():
+    with rearranging():
         target = function(probe)
         if (target.dtype, target.device) == (probe.dtype, probe.device):
             if target.is_cpu and target.is_shared():

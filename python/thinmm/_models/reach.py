@@ -52,6 +52,13 @@ def reach(function: Any, seen: set[int]) -> Iterator[tuple[Any, str, Any]]:
     """
     if id(function) in seen or isinstance(function, types.BuiltinFunctionType):
         return
+    if isinstance(function, functools.partial):
+        if not all(
+            isinstance(each, PLAIN_DATA) for each in (*function.args, *function.keywords.values())
+        ):
+            raise Unbounded
+        yield from reach(function.func, seen)
+        return
     if not isinstance(function, types.FunctionType):
         raise Unbounded
     seen.add(id(function))

@@ -16,7 +16,7 @@ aten = torch.ops.aten
 
 
 def note_use(store: Store) -> None:
-    if type(store.memory) is torch.nn.Parameter and is_capturing(store.memory):
+    if is_capturing(store.memory):
         store.mark_captured()
 
 

@@ -6,13 +6,14 @@ tensor and may hold other cells too. Repacking, fusing, splitting and falling ba
 seats, each in one assignment, so a thread that multiplies meanwhile sees the old or the new.
 """
 
+import contextlib
 import copy
 import gc
 import os
 import threading
 import warnings
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -34,6 +35,13 @@ changing = threading.RLock()
 os.register_at_fork(
     before=changing.acquire, after_in_parent=changing.release, after_in_child=changing.release
 )
+
+
+@contextlib.contextmanager
+def rearranging() -> Iterator[None]:
+    """Weights are moved in the same way, whatever mode the call that moves them is in."""
+    with changing, torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast():
+        yield
 
 
 def is_lossy(format: str) -> bool:
@@ -93,7 +101,8 @@ class Store:
         return "it is quantised" if is_lossy(self.format) else self.why_it_cannot_move()
 
     def warn(self, cause: str) -> None:
-        if cause not in self.warned and self.format != ORDINARY:
+        is_bias = not self.is_packed and self.memory.ndim == 1  # An ordinary one serves as well.
+        if cause not in self.warned and self.format != ORDINARY and not is_bias:
             warnings.warn(
                 f"{cause} needs ordinary weights, so thinmm has unpacked those that it touches; "
                 "thinmm.accelerate(model) packs them again where it can",
@@ -172,7 +181,7 @@ class Cell:
 
     def copy(self) -> Tensor:
         """Dense memory that follows the cell's values for as long as someone holds it."""
-        with changing, torch.inference_mode(False):
+        with rearranging():
             if (values := self._copy()) is None:
                 values = self.read_own()
                 self._copy = weakref.ref(values)
@@ -228,7 +237,7 @@ class Cell:
 
     def make_ordinary(self) -> None:
         """Gives this cell dense memory of its own, which its windows go on sharing."""
-        with changing, torch.inference_mode(False):
+        with rearranging():
             if self.store.format != ORDINARY:
                 # Whoever holds the copy then holds the weight, as they would have all along.
                 Store.of(self.copy(), ORDINARY).seat([self])
@@ -248,7 +257,7 @@ def share_a_store(cells: Sequence[Cell]) -> bool:
 
 def join(cells: Sequence[Cell]) -> bool:
     """Moves the cells into one store of their format, unless that would change a value."""
-    with changing, torch.inference_mode(False):
+    with rearranging():
         if share_a_store(cells):
             return True
         stores = [cell.store for cell in cells]
@@ -270,7 +279,7 @@ def join(cells: Sequence[Cell]) -> bool:
 
 def split(store: Store) -> None:
     """Gives each cell its own store, so that multiplying by one does not read the others."""
-    with changing:
+    with rearranging():
         cells = [cell for cell in store.cells if cell.seat.operand is None]
         if cells and store.is_packed and not store.why_it_cannot_move():
             for cell in cells:

@@ -47,7 +47,7 @@ class Verdict:
                 part = part._modules.get(name)
             if type(part) is not cls or is_unobserved(part) != was_unobserved:
                 return False
-            if not _still_has(part, settings):
+            if settings and not _still_has(part, settings):
                 return False
         return True
 
@@ -58,9 +58,15 @@ class Verdict:
 def _still_has(module: nn.Module, settings: list[tuple[str, Any]]) -> bool:
     for name, value in settings:
         now = getattr(module, name, None)
-        if now is not value and not (isinstance(now, PLAIN_DATA) and now == value):
+        if now is not value and not _is_equal(now, value):
             return False
     return True
+
+
+def _is_equal(now: Any, value: Any) -> bool:
+    if isinstance(now, functools.partial) and isinstance(value, functools.partial):
+        return (now.func, now.args, now.keywords) == (value.func, value.args, value.keywords)
+    return isinstance(now, PLAIN_DATA) and bool(now == value)
 
 
 class Trial:
@@ -112,12 +118,10 @@ class Trial:
                 self._watch_reach(member)
                 return types.MethodType(member, copy)
         value = getattr(module, name, None)
-        if not isinstance(value, (*PLAIN_DATA, types.FunctionType, types.BuiltinFunctionType)):
-            raise Unbounded
+        if not isinstance(value, PLAIN_DATA):
+            self._watch_reach(value)  # It refuses all but functions.
         if (name, value) not in self._settings[path]:
             self._settings[path].append((name, value))
-        if callable(value):
-            self._watch_reach(value)
         return getattr(module, name)
 
     def has_stock_call(self, cls: type) -> bool:

@@ -1,6 +1,7 @@
 """Changing a module's behaviour in place, by giving it a subclass of its own class.
 
 The module keeps its identity, its hooks, its class's name and every `isinstance`.
+Others may keep a variant's bound `forward` past `revert`, so each begins by checking the class.
 """
 
 import copy
@@ -30,13 +31,6 @@ class Variant(nn.Module):
         twin.__setstate__(self.__getstate__())  # type: ignore[no-untyped-call]
         return twin
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Variant":
-        twin = memo[id(self)] = object.__new__(type(self))
-        # Not `__getstate__`, which a parametrized module refuses.
-        state = {name: each for name, each in vars(self).items() if name != "_compiled_call_impl"}
-        twin.__setstate__(copy.deepcopy(state, memo))  # type: ignore[no-untyped-call]
-        return twin
-
     def __prepare_scriptable__(self) -> Any:
         """TorchScript compiles the ordinary module."""
         prepare = getattr(self._original, "__prepare_scriptable__", None)
@@ -47,7 +41,17 @@ class Variant(nn.Module):
 @functools.cache
 def _variant_class(kind: type[Variant], original: type) -> type:
     members = {"_original": original, "__module__": kind.__module__}
-    return type(original.__name__, (kind, original), members)
+    cls = type(original.__name__, (kind, original), members)
+    # Not a `__deepcopy__`: wrappers such as peft's would pass it off as their own, and be dropped.
+    if not hasattr(original, "__deepcopy__"):
+        copy._deepcopy_dispatch[cls] = _deep_copy  # type: ignore[attr-defined]
+    return cls
+
+
+def _deep_copy(module: Variant, memo: dict[int, Any]) -> Variant:
+    twin = memo[id(module)] = object.__new__(type(module))
+    twin.__setstate__(copy.deepcopy(module.__getstate__(), memo))  # type: ignore[no-untyped-call]
+    return twin
 
 
 def original_class(module: nn.Module) -> type:

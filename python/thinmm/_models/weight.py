@@ -85,8 +85,9 @@ class PackedTensor(Window):
         frame: Any = sys._getframe(1)
         while frame.f_globals.get("__name__") == "torch._tensor" and frame.f_back:
             frame = frame.f_back
-        # The compiler's private modules ask every tensor, and know that a wrapper's is empty.
-        if frame.f_globals.get("__name__", "").startswith(("torch._", "torch.fx", "torch.export")):
+        # The compiler and the engines ask every tensor, and can do with a wrapper's empty one.
+        caller = frame.f_globals.get("__name__", "")
+        if caller.startswith(("torch._", "torch.fx", "torch.export")) or self._cell.store.holder:
             return Tensor.untyped_storage(self)
         return _memory(self, "untyped_storage()").untyped_storage()
 
@@ -120,7 +121,11 @@ class PackedTensor(Window):
         if not isinstance(self, nn.Parameter) or self._cell.store.format == ORDINARY:
             return _unpacked(self)
         with torch.inference_mode(False):
+            is_taken = id(self._cell) in memo
             cell = copy.deepcopy(self._cell, memo)
+            if is_taken:  # Two parameters on the same memory get a copy each.
+                store, cell = cell.alone(), Cell(cell.shape, cell.dtype, cell.transposed)
+                store.seat([cell])
             twin = dress(open_window(PackedTensor, cell, place_of(self), self.dtype), self)
         vars(twin).update(copy.deepcopy(_own_attributes(self), memo))
         return twin
@@ -194,7 +199,7 @@ def memory_identity(tensor: Tensor) -> int:
 
 def store_for(tensors: Sequence[Tensor], format: str, transposed: bool) -> Store:
     """Holds a copy of the tensors' values, one below the other."""
-    with torch.inference_mode(False), torch.no_grad():
+    with torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast():
         if tensors[0].is_cuda:  # Cut from a freed original's larger block, it would hold all of it.
             release_cache(tensors[0].device)
         parts = [read(t) if isinstance(t, Window) else t.detach() for t in tensors]

@@ -304,6 +304,7 @@ def call_functionally(subject, random):
 @operation
 def parametrize_weight(subject, random):
     layer = subject.layer(random)
+    layer.zero_grad()  # A documented difference: PyTorch drops the gradient of any tensor subclass.
     if random.random() < 0.5:
         parametrize.register_parametrization(layer, "weight", nn.Hardtanh(-0.01, 0.01))
     else:

@@ -1,5 +1,6 @@
 """Code that differs from the stock code runs, whether it changed before `accelerate` or after."""
 
+import copy
 import functools
 
 import pytest
@@ -290,5 +291,23 @@ def test_compiled_code_notices_a_patched_class(monkeypatch):
         compiled(tokens())
         monkeypatch.setattr(*PATCHES["swapped MLP"]())
         assert_alike(compiled(tokens()).logits, logits(original))
+    thinmm.restore(model)
+    assert torch.equal(logits(model), logits(original))
+
+
+def test_a_deep_copy_of_an_adapted_model_is_adapted():
+    import peft
+
+    config = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
+    adapted = peft.get_peft_model(with_original(small())[0], config)
+    twin = copy.deepcopy(adapted)
+    assert type(twin) is type(adapted) and "lossless" in repr(twin)
+    assert_alike(logits(twin), logits(adapted))
+
+
+def test_a_forward_that_was_kept_works_after_restore():
+    model, original = with_original(small())
+    for module in model.modules():
+        module.forward = module.forward  # As accelerate's hooks leave it.
     thinmm.restore(model)
     assert torch.equal(logits(model), logits(original))

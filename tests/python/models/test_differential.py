@@ -15,6 +15,7 @@ from operations import OPERATIONS, Subject
 from small_models import language_model
 
 LENGTH = 6
+BITS = {2: torch.int16, 4: torch.int32}
 SIZES = {"hidden_size": 128, "num_hidden_layers": 1, "vocab_size": 96, "num_attention_heads": 2}
 HEADS = {"intermediate_size": 128, "num_key_value_heads": 1}
 MODELS = {
@@ -58,21 +59,23 @@ def assert_agree(ours, theirs, is_exact=True):
     elif isinstance(theirs, torch.Tensor):
         assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
         if is_exact:
-            assert torch.equal(ours, theirs)
+            assert torch.equal(*(each.view(BITS[each.itemsize]) for each in (ours, theirs)))
         else:
-            assert (ours.float() - theirs.float()).norm() <= 2.0**-5 * theirs.float().norm()
-    elif isinstance(theirs, list | tuple):
+            assert torch.equal(ours.isnan(), theirs.isnan())  # As the weight norm of zeros is.
+            ours, theirs = ours.float().nan_to_num(), theirs.float().nan_to_num()
+            assert (ours - theirs).norm() <= 2.0**-5 * theirs.norm()
+    elif isinstance(theirs, list | tuple) and not all(isinstance(t, str | int) for t in theirs):
         for pair in zip(ours, theirs, strict=True):
             assert_agree(*pair)
     else:
-        assert ours == theirs
+        assert ours == theirs, (ours, theirs)
 
 
 def state_of(subject):
     named = list(subject.model.named_parameters(remove_duplicate=False))
     first_names = {id(parameter): name for name, parameter in reversed(named)}
     optimized = [p for group in subject.optimizer.param_groups for p in group["params"]]
-    parameters = [(n, p, p.requires_grad, p.grad is None, first_names[id(p)]) for n, p in named]
+    parameters = [(p, (n, p.requires_grad, p.grad is None, first_names[id(p)])) for n, p in named]
     return parameters, [first_names.get(id(p)) for p in optimized], subject.aliases
 
 

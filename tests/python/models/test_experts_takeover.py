@@ -2,11 +2,16 @@
 
 import contextlib
 import copy
+import importlib
+import inspect
+import re
+from pathlib import Path
 from unittest import mock
 
 import pytest
 import thinmm
 import torch
+import transformers
 from packed_weights import assert_same_bits
 from safetensors.torch import load_file
 from small_models import (
@@ -195,3 +200,59 @@ def test_a_mixture_compiles_as_one_graph():
     model.compile(backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
     assert_alike(logits(model), logits(original))
     assert sum("thinmm.experts" in str(node.target) for node in graphs[0].graph.nodes) == 1
+
+
+def families_with_the_interface():
+    sources = sorted(Path(transformers.__file__).parent.glob("models/*/modeling_*.py"))
+    pattern = re.compile(r"^@use_experts_implementation.*\nclass (\w+)", re.MULTILINE)
+    return [
+        pytest.param(f"transformers.models.{source.parent.name}.{source.stem}", name, id=name)
+        for source in sources
+        for name in pattern.findall(source.read_text("utf-8"))
+    ]
+
+
+class SmallConfig:
+    """A family's defaults, with every size that its experts ask for made small."""
+
+    def __init__(self, config):
+        self.config = config
+
+    def __getattr__(self, name):
+        if name == "_experts_implementation":
+            return "grouped_mm"
+        if name.endswith(("hidden_size", "intermediate_size", "latent_size", "_dim")):
+            return 64
+        if name.endswith("_experts"):
+            return 0 if "zero" in name else 4
+        return getattr(self.config, name)
+
+
+def small_experts(home, name):
+    module = importlib.import_module(home)
+    cls = getattr(module, name)
+    index = [0] * ("layer_idx" in inspect.signature(cls.__init__).parameters)
+    for each in vars(module).values():
+        if isinstance(each, type) and issubclass(each, transformers.PreTrainedConfig):
+            with contextlib.suppress(
+                AttributeError, RuntimeError, TypeError
+            ):  # Not the text model's config.
+                return cls(SmallConfig(each()), *index)
+    raise AssertionError(f"no config fits {name}")
+
+
+@pytest.mark.parametrize(("home", "name"), families_with_the_interface())
+@torch.no_grad()
+def test_the_experts_of_every_family_are_taken_over(home, name):
+    torch.manual_seed(0)
+    experts = small_experts(home, name).bfloat16()
+    for parameter in experts.parameters():
+        parameter.normal_(std=0.5)
+    exact = small_experts(home, name)
+    exact.load_state_dict(experts.state_dict())
+    assert thinmm.accelerate(experts).skipped == {}
+    x, ids, weights = torch.randn(9, 64).bfloat16(), torch.rand(9, 4).topk(2)[1], torch.rand(9, 2)
+    with expert_calls() as calls:
+        ours, wanted = experts(x, ids, weights), exact(x.float(), ids, weights)
+    assert calls.call_count == 1
+    assert ((ours - wanted).norm(dim=-1) < 2**-7 * wanted.norm(dim=-1)).all()

@@ -31,13 +31,24 @@ def test_a_decoder_layer_is_four_multiplications(device, kind, weights):
     assert epilogues == 2 * [set(), {"residual"}, {"gate"}, {"residual"}] + [set()]
 
 
-@pytest.mark.parametrize("activation", ["gelu", "gelu_pytorch_tanh", "relu", "relu2"])
-def test_biases_and_other_activations(device, activation):
+@pytest.mark.parametrize(
+    ("activation", "ours"),
+    [
+        ("gelu", "gelu"),
+        ("gelu_pytorch_tanh", "gelu_tanh"),
+        ("gelu_new", "gelu_tanh"),
+        ("relu", "relu"),
+        ("relu2", "relu2"),
+        ("relu6", None),
+        ("mish", None),
+    ],
+)
+def test_biases_and_other_activations(device, activation, ours):
     options = {"hidden_act": activation, "attention_bias": True, "mlp_bias": True}
     model, original = with_original(language_model("llama", device, **options))
     with multiplications() as linear:
         assert_alike(logits(model), logits(original))
-    assert linear.call_count == 9
+    assert linear.call_count == 9 and linear.call_args_list[2].kwargs.get("activation") == ours
 
 
 def test_without_fusion_each_layer_is_one_call():
