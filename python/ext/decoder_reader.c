@@ -3,6 +3,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "experts.h"
 #include "options.h"
 #include "packed.h"
 
@@ -157,33 +158,29 @@ static void read_linears(tmm_py_reader *self, tmm_projection *parts, Py_ssize_t 
     Py_XDECREF(items);
 }
 
-static tmm_score read_score(PyObject *value) {
-    static const char *const names[] = {"softmax", "sigmoid", "sqrt_softplus"};
-    if (PyErr_Occurred()) return TMM_SCORE_SOFTMAX;
-    const char *text = tmm_py_text_of(value);
-    for (size_t i = 0; text && i < sizeof names / sizeof *names; i++) {
-        if (strcmp(text, names[i]) == 0) return (tmm_score)i;
-    }
-    (void)tmm_py_refuse_option("score", value, "'softmax', 'sigmoid' or 'sqrt_softplus'");
-    return TMM_SCORE_SOFTMAX;
+static const tmm_route_options *read_routing(tmm_py_reader *self, int32_t *top_k,
+                                             PyObject *experts) {
+    PyObject *const arguments[TMM_PY_ROUTE_ARGUMENTS] = {
+        [TMM_PY_ROUTE_TOP_K] = field(experts, "top_k"),
+        [TMM_PY_ROUTE_SCORE] = field(experts, "score"),
+        [TMM_PY_ROUTE_RENORMALIZE] = field(experts, "renormalize"),
+        [TMM_PY_ROUTE_GROUPS] = field(experts, "groups"),
+        [TMM_PY_ROUTE_TOP_GROUPS] = field(experts, "top_groups"),
+        [TMM_PY_ROUTE_GROUP_SCORE] = field(experts, "group_score"),
+        [TMM_PY_ROUTE_SCALE] = field(experts, "scale"),
+        [TMM_PY_ROUTE_PDL] = Py_True};
+    tmm_route_options options = {.struct_size = sizeof options};
+    if (PyErr_Occurred() || tmm_py_read_route_options(&options, top_k, arguments) < 0) return NULL;
+    options.correction = tmm_py_read_optional(self, FIELD(experts, correction));
+    return keep_copy(self, &options, sizeof options);
 }
 
 static void read_experts(tmm_py_reader *self, tmm_layer *layer, PyObject *experts) {
     if (!is_record(experts, "Experts", "experts")) return;
-    layer->top_k = read_count(FIELD(experts, top_k));
+    layer->routing = read_routing(self, &layer->top_k, experts);
     layer->router = read_linear(self, FIELD(experts, router));
     layer->experts_gate_up = read_linear(self, FIELD(experts, gate_up));
     layer->experts_down = read_linear(self, FIELD(experts, down));
-    const tmm_route_options routing = {
-        .struct_size = sizeof routing,
-        .score = read_score(field(experts, "score")),
-        .flags = read_truth(FIELD(experts, renormalize)) ? TMM_RENORMALIZE : 0,
-        .correction = tmm_py_read_optional(self, FIELD(experts, correction)),
-        .groups = read_count(FIELD(experts, groups)),
-        .top_groups = read_count(FIELD(experts, top_groups)),
-        .group_score = TMM_GROUP_TOP2_SUM,
-        .scale = tmm_py_read_factor(FIELD(experts, scale))};
-    layer->routing = keep_copy(self, &routing, sizeof routing);
     tmm_experts_options options = {.struct_size = sizeof options};
     if (PyErr_Occurred() || tmm_py_read_gate(&options.gate, field(experts, "gate")) < 0) return;
     (void)tmm_py_read_activation(&options.activation, options.activation_constants,

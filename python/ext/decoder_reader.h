@@ -28,7 +28,7 @@ tmm_attention tmm_py_read_attention(tmm_py_reader *self, PyObject *attention);
 
 /* These need `kept`. */
 tmm_projection tmm_py_read_weight(tmm_py_reader *self, PyObject *weight, const char *name);
-tmm_decoder tmm_py_read_decoder(tmm_py_reader *self, PyObject *decoder);
+tmm_decoder tmm_py_read_decoder(tmm_py_reader *self, PyObject *record);
 
 /* Returns a new tuple of the items of a list or tuple, of which there must be `count` if that is
  * not negative. `expected` completes "pass ...". */

@@ -45,7 +45,8 @@ class Experts(NamedTuple):
     correction: Any = None
     groups: int = 1
     top_groups: int = 1
-    scale: float | None = None
+    group_score: str = "top2_sum"
+    scale: float = 1.0
     activation: str | None = "silu"
     activation_constants: Any = None
     gate: str | None = "halves"

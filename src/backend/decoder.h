@@ -64,8 +64,9 @@ TMM_PORTABLE tmm_context tmm_context_of(const tmm_attend_problem *p, int32_t row
     const int32_t start = p->starts ? tmm_clamp_count(p->starts[row], length) : 0;
     tmm_context context;
     context.count = tmm_clamp_count(length - start, tmm_clamp_count(p->window, capacity) - 1);
-    context.first_slot = (length - context.count) % capacity;
-    context.new_slot = length % capacity;
+    context.new_slot = length < capacity ? length : length % capacity;
+    context.first_slot = context.new_slot - context.count;
+    if (context.first_slot < 0) context.first_slot += capacity;
     context.position = (float)(p->positions ? p->positions[row] : length - start);
     return context;
 }

@@ -12,7 +12,7 @@ static void *blocks[32];
 static size_t block_count;
 
 static void *allocate(int64_t bytes) {
-    CHECK(block_count < sizeof blocks / sizeof *blocks);
+    CHECK(bytes > 0 && block_count < sizeof blocks / sizeof *blocks);
     void *block = blocks[block_count++] = calloc(1, (size_t)bytes);
     CHECK(block);
     return block;

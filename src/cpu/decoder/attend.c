@@ -64,7 +64,7 @@ static void find_rotation(rotation *turn, const tmm_attend_problem *p, float pos
 static void prepare_head(uint16_t *rounded, const tmm_attend_problem *p, const tmm_operand *source,
                          int64_t row, int64_t head, const tmm_norm *norm, const rotation *turn) {
     const int32_t width = p->shape.head_dim;
-    float values[SPAN];
+    float values[SPAN] = {0};
     load_floats(values, source, offset_of(source, 0, row, head * width), width);
     if (norm->weight.dtype) {
         apply_norm(values, 0, width, norm, sum_of_squares(values, width) / (float)width);
@@ -196,11 +196,11 @@ tmm_status tmm_cpu_attend(const tmm_attend_problem *problem, const tmm_device_in
                 .cache = problem->cache_on_device ? *problem->cache_on_device : problem->cache,
                 .group = shape.heads / shape.kv_heads,
                 .partials = problem->workspace};
-    int64_t longest = 1;
+    int64_t longest = 1; /* Of the contexts. */
     for (int32_t row = 0; row < shape.batch; row++) {
         longest = max64(longest, tmm_context_of(problem, row, (int32_t)work.cache.capacity).count);
     }
-    work.splits = (int32_t)min64(most_splits(shape), ceil_div(longest, SHORTEST_SPLIT));
+    work.splits = (int32_t)max64(1, min64(most_splits(shape), ceil_div(longest, SHORTEST_SPLIT)));
     const int64_t heads = (int64_t)shape.batch * shape.heads;
     work.floats = (float *)(work.partials + heads * work.splits);
 

@@ -35,38 +35,36 @@ struct Teams {
     }
 };
 
-// Shared memory holds the queries, and then partials [WARPS + 1, team size]: the last row is the
-// new token's.
-template <typename T, int D>
-constexpr int QUERY_VALUES = TileSoftmax<T, D>::QUERY_STRIDE *TILE_HEADS;
-
 // Whether this block is the last of `splits` to have stored its partials.
 TMM_DEVICE bool is_last_to_finish(unsigned *counter, int splits) {
     __syncthreads();
-    bool is_last = false;
-    if (threadIdx.x == 0) {
-        __threadfence();
-        is_last = atomicInc(counter, splits - 1) == splits - 1; // The last one makes it zero again.
-        __threadfence();
+    unsigned before = 0;
+    if (threadIdx.x == 0) { // The last one makes it zero again.
+        asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+                     : "=r"(before)
+                     : "l"(counter), "r"(splits - 1)
+                     : "memory");
     }
-    return __syncthreads_or(is_last);
+    return __syncthreads_or(before == splits - 1);
 }
 
 template <typename T, int D>
 __global__ void __launch_bounds__(THREADS, D <= 128 ? 2 : 1)
     attend_kernel(const __grid_constant__ tmm_attend_problem p, const Teams teams) {
     extern __shared__ uint4 shared_memory[];
-    T *queries = reinterpret_cast<T *>(shared_memory);
-    Partial<D> *partials = reinterpret_cast<Partial<D> *>(queries + QUERY_VALUES<T, D>);
+    auto &fresh = *reinterpret_cast<NewHeads<T, D> *>(shared_memory);
+    // [WARPS + 1, team size]; the last row is the new token's.
+    Partial<D> *partials = reinterpret_cast<Partial<D> *>(&fresh + 1);
     let_next_kernel_start();
     if (!(p.flags & TMM_STATIC_CACHE)) wait_for_previous_kernel();
 
     const int warp = threadIdx.x / 32, row = blockIdx.y, split = blockIdx.z;
-    const int key_head = blockIdx.x / teams.per_key_head;
-    const int earlier_heads = blockIdx.x % teams.per_key_head * teams.size;
+    const int key_head = teams.per_key_head == 1 ? blockIdx.x : blockIdx.x / teams.per_key_head;
+    const int earlier_heads = (blockIdx.x - key_head * teams.per_key_head) * teams.size;
     const int first_head = key_head * teams.group + earlier_heads;
     const int heads = min(teams.size, teams.group - earlier_heads), head_dim = p.shape.head_dim;
 
+    Rotation<T, D> rotation(p);
     tmm_ring cache = p.cache;
     if (p.cache_on_device) cache = *p.cache_on_device;
     const int capacity = static_cast<int>(cache.capacity);
@@ -84,34 +82,54 @@ __global__ void __launch_bounds__(THREADS, D <= 128 ? 2 : 1)
                     0,
                     capacity,
                     head_dim};
-    const int each = (tiles + splits - 1) / splits * TILE_TOKENS;
-    past.first_slot = past.slot(min(split * each, context.count));
-    past.count = max(0, min(each, context.count - split * each));
+    past.count = context.count;
+    if (splits > 1) {
+        const int each = (tiles + splits - 1) / splits * TILE_TOKENS;
+        past.first_slot = past.slot(min(split * each, context.count));
+        past.count = max(0, min(each, context.count - split * each));
+    }
 
     TileSoftmax<T, D> softmax;
-    softmax.load_keys(past, warp * TILE_TOKENS);
-    softmax.load_values(past, warp * TILE_TOKENS);
-    for (int i = 1; i <= PASSES_AHEAD; i++) past.prefetch_tile(warp * TILE_TOKENS + i * PASS);
-    const NewToken<T, D> token(p, first_head + min(warp, heads - 1), context.position);
+    int first = warp * TILE_TOKENS;
+    if (first < past.count) softmax.load_keys(past, first), softmax.load_values(past, first);
+    rotation.turn_to(p, context.position); // After the branches below, ptxas would delay it.
+#pragma unroll 1
+    for (int i = 1; i <= PASSES_AHEAD; i++) past.prefetch_tile(first + i * PASS);
+
+    // The first split has the new token. Its work goes to the last warps, which have fewer tiles.
+    const int head_of_new_token = split == 0 ? WARPS - 1 - warp : heads;
+    Head<T, D> q(rotation, warp < heads, p.q, first_head + warp);
+    Head<T, D> k(rotation, head_of_new_token == 0, p.k, key_head);
+    Head<T, D> v(rotation, split == 0 && warp == WARPS - 2, p.v, key_head);
+    q.load_gains(p.q_norm), k.load_gains(p.k_norm);
+    const bool has_sink = p.sinks.dtype && head_of_new_token < heads;
+    const float sink = load_parameter<T>(has_sink, p.sinks, first_head + head_of_new_token);
+    T *slot = (k.is_given ? past.keys : past.values) + int64_t{context.new_slot} * head_dim;
+    if (earlier_heads) slot = nullptr;
+    pin(slot);
     wait_for_previous_kernel();
 
     // Heads that the team lacks multiply whatever is in shared memory, and are never stored.
-    if (warp < heads) {
-        const bool writes = split == 0 && earlier_heads == 0 && warp == 0;
-        const int64_t slot = int64_t{context.new_slot} * head_dim;
-        token.prepare(queries + warp * softmax.QUERY_STRIDE, partials[WARPS * teams.size + warp],
-                      row, first_head + warp, key_head, writes ? past.keys + slot : nullptr,
-                      past.values + slot);
-    }
+    q.load(), k.load(), v.load();
+    q.norm_and_rotate(p.q_norm), k.norm_and_rotate(p.k_norm);
+    q.store(fresh.queries[warp], nullptr), k.store(fresh.key, slot), v.store(fresh.value, slot);
     __syncthreads();
 
-    for (int first = warp * TILE_TOKENS; first < past.count; first += PASS) {
-        past.prefetch_tile(first + (PASSES_AHEAD + 1) * PASS);
+    const float scale = p.scale * LOG2_E, cap = p.cap * LOG2_E;
+    if (head_of_new_token < heads) {
+        fresh.attend(partials[WARPS * teams.size + head_of_new_token], head_of_new_token,
+                     has_sink ? sink * LOG2_E : -INFINITY, scale, cap);
+    }
+#pragma unroll 1
+    for (; first < past.count; first += PASS) {
+        const bool has_more = first + PASS < past.count;
         float scores[4];
-        softmax.find_scores(scores, queries);
-        softmax.load_keys(past, first + PASS);
-        softmax.add_values(scores, past.count - first, p.scale, p.cap);
+        softmax.find_scores(scores, fresh.queries[0]);
+        if (has_more) softmax.load_keys(past, first + PASS);
+        softmax.add_values(scores, past.count - first, scale, cap);
+        if (!has_more) continue;
         softmax.load_values(past, first + PASS);
+        if (PASSES_AHEAD) past.prefetch_tile(first + (PASSES_AHEAD + 1) * PASS);
     }
     store_partials(partials + warp * teams.size, heads, softmax);
     __syncthreads();
@@ -125,7 +143,7 @@ __global__ void __launch_bounds__(THREADS, D <= 128 ? 2 : 1)
     const int own_head = dimension < head_dim ? threadIdx.x / (D / 4) : heads;
     for (int head = own_head; head < heads; head += THREADS / (D / 4)) {
         Merged merged;
-        merged.add<WARPS + 1>(partials + head, WARPS + (split == 0), teams.size, dimension);
+        merged.add<WARPS + 1, WARPS>(partials + head, WARPS + (split == 0), teams.size, dimension);
         if (splits == 1) {
             merged.finish(out + head * head_dim + dimension);
         } else {
@@ -135,9 +153,9 @@ __global__ void __launch_bounds__(THREADS, D <= 128 ? 2 : 1)
     if (splits == 1 || !is_last_to_finish(counters + team, splits)) return;
     for (int head = own_head; head < heads; head += THREADS / (D / 4)) {
         Merged merged;
-        for (int first = 0; first < splits; first += MERGED_AT_ONCE) {
-            merged.add<MERGED_AT_ONCE>(stored + first * teams.size + head, splits - first,
-                                       teams.size, dimension);
+        for (int done = 0; done < splits; done += MERGED_AT_ONCE) {
+            merged.add<MERGED_AT_ONCE, 1>(stored + done * teams.size + head, splits - done,
+                                          teams.size, dimension);
         }
         merged.finish(out + head * head_dim + dimension);
     }
@@ -152,8 +170,7 @@ tmm_status launch_attend(const tmm_attend_problem &p, const tmm_device_info &inf
     launch.grid[1] = p.shape.batch;
     launch.grid[2] = teams.splits;
     launch.threads = THREADS;
-    launch.shared_bytes =
-        QUERY_VALUES<T, D> * sizeof(T) + (WARPS + 1) * teams.size * sizeof(Partial<D>);
+    launch.shared_bytes = sizeof(NewHeads<T, D>) + (WARPS + 1) * teams.size * sizeof(Partial<D>);
     launch.dependent = !(p.flags & TMM_NO_PDL);
     launch.stream = stream;
     return start_kernel<attend_kernel<T, D>>(launch, info, err, p, teams);

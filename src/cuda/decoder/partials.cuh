@@ -15,12 +15,15 @@ struct alignas(16) Partial {
 
 template <typename T, int D>
 TMM_DEVICE void store_partials(Partial<D> *partials, int heads, const TileSoftmax<T, D> &softmax) {
+    float total = softmax.total + __shfl_xor_sync(~0U, softmax.total, 1);
+    total += __shfl_xor_sync(~0U, total, 2);
+    if (softmax.t == 0 && softmax.g < heads) {
+        partials[softmax.g].highest = softmax.highest, partials[softmax.g].total = total;
+    }
 #pragma unroll
     for (int h = 0; h < 2; h++) {
-        const float total = sum_over_lanes<4>(softmax.total[h]);
         if (2 * softmax.t + h >= heads) continue;
         Partial<D> &partial = partials[2 * softmax.t + h];
-        if (softmax.g == 0) partial.highest = softmax.highest[h], partial.total = total;
 #pragma unroll
         for (int c = 0; c < D / 64; c++) {
             const auto &s = softmax.sums[c];
@@ -36,28 +39,27 @@ struct Merged {
     float4 sums = {};
     float highest = -FLT_MAX, total = 0;
 
-    // Adds up to MOST partials, `stride` apart, loading all before it uses any.
-    template <int MOST, int D>
+    // Adds from FEWEST to MOST partials, `stride` apart, loading all before it uses any.
+    template <int MOST, int FEWEST, int D>
     TMM_DEVICE void add(const Partial<D> *partials, int count, int stride, int dimension) {
         float4 parts[MOST];
         float2 scores[MOST];
         float top = highest;
 #pragma unroll
         for (int i = 0; i < MOST; i++) {
-            const Partial<D> &partial = partials[min(i, count - 1) * stride];
+            const Partial<D> &partial = partials[(i < FEWEST ? i : min(i, count - 1)) * stride];
             parts[i] = *reinterpret_cast<const float4 *>(partial.sums + dimension);
             scores[i] = *reinterpret_cast<const float2 *>(&partial.highest);
         }
 #pragma unroll
         for (int i = 0; i < MOST; i++) top = fmaxf(top, scores[i].x);
-        const float fading = exp2f(highest - top);
+        const float fading = power_of_two(highest - top);
         highest = top;
         total *= fading;
         sums = {sums.x * fading, sums.y * fading, sums.z * fading, sums.w * fading};
 #pragma unroll
         for (int i = 0; i < MOST; i++) {
-            const float share = exp2f(scores[i].x - top);
-            if (i >= count) continue;
+            const float share = i < FEWEST || i < count ? power_of_two(scores[i].x - top) : 0;
             total += share * scores[i].y;
             sums.x += share * parts[i].x, sums.y += share * parts[i].y;
             sums.z += share * parts[i].z, sums.w += share * parts[i].w;
@@ -72,7 +74,7 @@ struct Merged {
 
     template <typename T>
     TMM_DEVICE void finish(T *out) const {
-        const float factor = 1 / total;
+        const float factor = __fdividef(1, total);
         out[0] = T(sums.x * factor), out[1] = T(sums.y * factor);
         out[2] = T(sums.z * factor), out[3] = T(sums.w * factor);
     }

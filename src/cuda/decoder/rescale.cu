@@ -75,10 +75,15 @@ __global__ void __launch_bounds__(THREADS) rescale_kernel(const tmm_rescale_prob
         if (weight.dtype && tile == 0) {
             factor *= rsqrtf(mean_square_of(x, values, width) + p.norm.eps);
         }
+        float results[EACH];
 #pragma unroll
         for (int i = 0; i < EACH; i++) {
-            float value = float(values[i]) * factor;
-            value = capped(weight.dtype ? value * weights[i] : value, p.cap);
+            results[i] = float(values[i]) * factor * (weight.dtype ? weights[i] : 1);
+        }
+        apply_cap(results, p.cap);
+#pragma unroll
+        for (int i = 0; i < EACH; i++) {
+            float value = results[i];
             if (p.factors.dtype) value *= float(factors[i]);
             if (p.residual.dtype) value += float(residuals[i]);
             const int column = first + i * THREADS;

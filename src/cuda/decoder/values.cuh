@@ -22,14 +22,18 @@ TMM_DEVICE float load_parameter(bool wanted, const tmm_operand &vector, int inde
     return is_wide ? wide : static_cast<float>(narrow);
 }
 
-// Over the lanes whose numbers differ only in the bits from LOWEST_BIT up.
-template <int LOWEST_BIT = 1>
 TMM_DEVICE float sum_over_lanes(float value) {
 #pragma unroll
-    for (int bit = LOWEST_BIT; bit < 32; bit *= 2) value += __shfl_xor_sync(~0U, value, bit);
+    for (int bit = 1; bit < 32; bit *= 2) value += __shfl_xor_sync(~0U, value, bit);
     return value;
 }
 
-TMM_DEVICE float capped(float value, float cap) { return cap ? cap * tanhf(value / cap) : value; }
+template <int COUNT>
+TMM_DEVICE void apply_cap(float (&values)[COUNT], float cap) {
+    if (cap == 0) return;
+    const float inverse = __fdividef(1, cap);
+#pragma unroll
+    for (float &value : values) value = cap * tanhf(value * inverse);
+}
 
 } // namespace tmm

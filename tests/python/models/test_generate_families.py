@@ -104,7 +104,7 @@ FAULTS = [
     ("gpt_oss", with_attention(sinks=None)),
     ("qwen3", with_attention(q_norm=None)),
     ("qwen3_moe", with_experts(renormalize=False)),
-    ("glm4_moe", with_experts(scale=None)),
+    ("glm4_moe", with_experts(scale=1.0)),
 ]
 
 

@@ -125,7 +125,7 @@ class Probe:
             noise -= inputs.float().reshape(2, _ROWS, -1).diff(dim=0)[0]
         rounding = torch.finfo(self.dtype).eps / 4 * sizes(exact)
         allowed = _ALLOWED_ROUNDINGS * sizes(noise).maximum(rounding).median(-1).values
-        return (sizes(ours.float().reshape(_ROWS, -1) - exact).amin(-1) <= allowed).all()
+        return sizes(ours.float().reshape(_ROWS, -1) - exact).amin(-1).le(allowed).all()
 
     def _step(self, part: decoder.Decoder, caches: list[Any], **buffers: Tensor) -> Tensor:
         hidden = self.x[:_ROWS, 0].clone()

@@ -146,7 +146,7 @@ class _Reader:
             correction=self.parameter(router, "e_score_correction_bias"),
             groups=_first(router, "num_group", default=1),
             top_groups=_first(router, "topk_group", default=1),
-            scale=_first(router, "routed_scaling_factor"),
+            scale=_first(router, "routed_scaling_factor", default=1.0),
             activation=options["activation"],
             activation_constants=options.get("activation_constants"),
             gate=options["gate"],

@@ -52,7 +52,7 @@ class Session:
         like, (vocabulary, width) = cache.layers[0].keys, described.head.weight.shape  # type: ignore[union-attr]
         self._counts = torch.stack([torch.full_like(positions, self.length), positions])
         self.tokens = torch.zeros_like(positions)
-        self.logits = like.new_empty(len(positions), vocabulary, dtype=torch.float32)
+        self.logits: Tensor = like.new_empty(len(positions), vocabulary, dtype=torch.float32)
         self.step = decoder.Step(
             described,
             like.new_empty(len(positions), width),

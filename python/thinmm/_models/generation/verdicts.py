@@ -17,6 +17,7 @@ from thinmm._models.generation.families import Family, Unfit, candidates
 from thinmm._models.variants import is_unobserved, original_class
 
 _ATTENTIONS = ("eager", "sdpa", "flash_attention_2", "flash_attention_3")
+_EXPERTS_CHOICE = "_experts_implementation_internal"
 _SETTINGS = (bool, int, float, str, types.NoneType, types.FunctionType)
 
 # For each model: its traits when it was checked, and its family or why it has none.
@@ -41,7 +42,9 @@ def _has_own_hooks(module: nn.Module) -> bool:
 
 
 def _settings_of(owner: object) -> list[Any]:
-    return [each for each in vars(owner).values() if type(each) in _SETTINGS]
+    # Some releases switch between their equal implementations of experts in every call.
+    held = vars(owner).items()
+    return [each for name, each in held if type(each) in _SETTINGS and name != _EXPERTS_CHOICE]
 
 
 def _traits(model: Any) -> list[Any]:
