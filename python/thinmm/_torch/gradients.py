@@ -120,7 +120,8 @@ class _Multiplication(torch.autograd.Function):
         x, normed = _left_factor(call)
         of_x = of.x.float()
         if normed:
-            of_x = normed.times_slope(of_x) * normed.gain + normed.unit * of.norm
+            of_x = normed.times_slope(of_x) * normed.gain
+            of_x = of_x if of.norm is None else of_x + normed.unit * of.norm
         change: Tensor = of_x @ _right_factor(name, call.weight, x.dtype).float()
         if not isinstance(call.weight, PackedWeight):
             change = change + x.float() @ _right_factor(name, of.weight, x.dtype).float()
