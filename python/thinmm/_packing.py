@@ -27,8 +27,13 @@ def _narrowed_zero(zero: Any, codes: Any, format: str) -> Any:
     limits = np.iinfo(wanted)
     outside = wide[(wide < limits.min) | (wide > limits.max)]
     if outside.size:
-        span = {"lowest": limits.min, "highest": limits.max}
-        raise error("PACK_ZERO_RANGE", zero=int(outside[0]), format=format, **span)
+        raise error(
+            "PACK_ZERO_RANGE",
+            zero=int(outside[0]),
+            format=format,
+            lowest=limits.min,
+            highest=limits.max,
+        )
     return _beside(codes, wide.astype(wanted))
 
 

@@ -15,6 +15,9 @@ static struct arguments {
     tmm_packed packed, fp8, planned;
     tmm_weight grouped, stack, described;
     tmm_pack_options pack_options, with_parts;
+    tmm_tensor ids, shares, tokens, q, k, v, attended, hidden;
+    int64_t bytes;
+    tmm_step *step, *created;
     tmm_device_info info;
     tmm_dl_versioned managed;
     struct DLManagedTensorVersioned *exported;
@@ -22,9 +25,18 @@ static struct arguments {
     char path[64], text[512];
 } a;
 
+/* What the experts and the decoder are given through structs. */
+static struct {
+    tmm_tensor gate_up_stack, down_stack, table_rows, keys, values;
+    tmm_expert_layer gate_up, down, table;
+    tmm_attend_options attending;
+    tmm_decoder decoder;
+    tmm_step_buffers buffers;
+} model;
+
 /* A call names each pointer through these, so that the tests can find and replace the nth. */
 static int pointers_seen, pointer_to_clear = -1;
-static tmm_tensor *tensors_seen[4];
+static tmm_tensor *tensors_seen[8];
 static size_t tensor_count;
 static tmm_packed *packed_seen;
 static tmm_weight *weight_seen;
@@ -47,6 +59,10 @@ static tmm_pack_options *with_parts(void) {
     return &a.with_parts;
 }
 
+#define EXPERTS_INPUTS                                                             \
+    tensor(&a.x), required(&model.gate_up), required(&model.down), tensor(&a.ids), \
+        tensor(&a.shares), NULL
+
 #define ENTRIES(X)                                                                                \
     X(tmm_linear, tensor(&a.out), tensor(&a.x), tensor(&a.weight), NULL)                          \
     X(tmm_linear_packed, tensor(&a.out), tensor(&a.x), packed(&a.packed), NULL)                   \
@@ -63,6 +79,18 @@ static tmm_pack_options *with_parts(void) {
     X(tmm_weight_unpack, tensor(&a.unpacked), weight(&a.grouped), optional_tensor(&a.rows), NULL) \
     X(tmm_weight_part, tensor(&a.group_index), weight(&a.grouped), TMM_PART_GROUP_INDEX, NULL)    \
     X(tmm_weight_expert, required(&a.described), weight(&a.stack), 1)                             \
+    X(tmm_experts, tensor(&a.unpacked), EXPERTS_INPUTS)                                           \
+    X(tmm_experts_workspace, required(&a.bytes), EXPERTS_INPUTS)                                  \
+    X(tmm_route, tensor(&a.ids), tensor(&a.shares), tensor(&a.x), NULL)                           \
+    X(tmm_rescale, tensor(&a.hidden), tensor(&a.x), NULL)                                         \
+    X(tmm_embed, tensor(&a.hidden), required(&model.table), tensor(&a.tokens), 0, NULL)           \
+    X(tmm_attend, tensor(&a.attended), tensor(&a.q), tensor(&a.k), tensor(&a.v), NULL,            \
+      required(&model.attending))                                                                 \
+    X(tmm_attend_workspace, required(&a.bytes), tensor(&a.q), tensor(&a.k))                       \
+    X(tmm_step_workspace, required(&a.bytes), required(&model.decoder), required(&model.buffers)) \
+    X(tmm_step_create, required(&a.created), required(&model.decoder), required(&model.buffers))  \
+    X(tmm_step_attach, required(a.step), NULL, NULL)                                              \
+    X(tmm_step_run, required(a.step), NULL)                                                       \
     X(tmm_from_dltensor, required(&a.view), required(&a.managed.dl_tensor))                       \
     X(tmm_from_dlpack, required(&a.view), required(&a.managed))                                   \
     X(tmm_to_dlpack, required(&a.exported), tensor(&a.x), NULL, NULL)                             \
@@ -108,9 +136,13 @@ static tmm_status call(const entry *e, tmm_error *err) {
 
 static void check_works(const entry *e) {
     tmm_error err = {0};
-    CHECK(call(e, &err) == TMM_OK && err.code == TMM_OK);
+    const tmm_status status = call(e, &err);
+    if (status != TMM_OK) (void)printf("%s should work: %s\n", e->name, err.message);
+    CHECK(status == TMM_OK && err.code == TMM_OK);
     tmm_tuning_free(a.made);
     if (a.exported) ((tmm_dl_versioned *)a.exported)->deleter((tmm_dl_versioned *)a.exported);
+    tmm_step_destroy(a.created);
+    a.created = NULL;
     a.made = NULL;
     a.exported = NULL;
 }
@@ -172,6 +204,10 @@ static void test_each_field_of_each_tensor_is_checked(const entry *e) {
         if (t == &a.out || t == &a.unpacked || t == &a.scale) {
             CHECK_REFUSED_WITH(e, t->flags, TMM_TENSOR_READ_ONLY, TMM_E_OUT_READ_ONLY);
             CHECK_REFUSED_WITH(e, t->strides[0], 0, TMM_E_OUT_OVERLAPS_ITSELF);
+        }
+        if (t == &a.hidden || t == &a.attended) { /* The decoder has a code of its own for these. */
+            CHECK_REFUSED_WITH(e, t->flags, TMM_TENSOR_READ_ONLY, TMM_OK);
+            CHECK_REFUSED_WITH(e, t->strides[0], 0, TMM_OK);
         }
     }
 }
@@ -272,6 +308,41 @@ static void make_weights_with_groups(void) {
     a.stack.data = memory;
 }
 
+static void make_experts(void) {
+    model.gate_up_stack = TENSOR(0, 2, 8, K);
+    model.down_stack = TENSOR(0, 2, K, 8);
+    model.gate_up.plain = &model.gate_up_stack;
+    model.down.plain = &model.down_stack;
+    a.ids = tmm_matrix(memory + 59392, cpu, TMM_I32, M, 1);
+    a.shares = tmm_matrix(memory + 59456, cpu, TMM_F32, M, 1);
+}
+
+/* The step has no layers: it looks its tokens up. */
+static void make_decoder(void) {
+    static _Alignas(256) char workspace[1 << 16];
+    model.table_rows = TENSOR(0, N, K);
+    model.table.plain = &model.table_rows;
+    a.tokens = tmm_vector(memory + 59520, cpu, TMM_I64, M);
+    a.q = a.k = a.v = TENSOR(0, M, 1, 8);
+    a.hidden = a.unpacked;
+    a.attended = TENSOR(59584, M, 1, 8);
+    model.keys = TENSOR(59648, M, 1, 4, 8);
+    model.values = TENSOR(59776, M, 1, 4, 8);
+    model.attending = (tmm_attend_options){.struct_size = sizeof model.attending,
+                                           .sequences = {&a.tokens},
+                                           .cache = {&model.keys, &model.values},
+                                           .workspace = workspace,
+                                           .workspace_bytes = sizeof workspace};
+    model.decoder = (tmm_decoder){.struct_size = sizeof model.decoder, .embedding = model.table};
+    model.buffers = (tmm_step_buffers){.struct_size = sizeof model.buffers,
+                                       .tokens = &a.tokens,
+                                       .hidden = &a.hidden,
+                                       .sequences = {&a.tokens},
+                                       .workspace = workspace,
+                                       .workspace_bytes = sizeof workspace};
+    CHECK(tmm_step_create(&a.step, &model.decoder, &model.buffers, NULL) == TMM_OK);
+}
+
 static void make_tuning_file(void) {
     (void)snprintf(a.path, sizeof a.path, "bad-input-%d.tuning", (int)getpid());
     CHECK(tmm_tuning_create(&a.tuning, cpu, NULL) == TMM_OK);
@@ -283,6 +354,8 @@ static void make_tuning_file(void) {
 int main(void) {
     make_arrays();
     make_weights_with_groups();
+    make_experts();
+    make_decoder();
     make_tuning_file();
     int allocations = 0;
     for (const entry *e = entries; e < entries + COUNT(entries); e++) {
@@ -296,6 +369,7 @@ int main(void) {
     }
     CHECK(allocations > 0);
     test_values_that_name_nothing_are_harmless();
+    tmm_step_destroy(a.step);
     tmm_tuning_free(a.tuning);
     CHECK(remove(a.path) == 0);
     (void)printf("%d refusals, %d of them for want of memory\n", refusals, allocations);

@@ -27,9 +27,9 @@ def test_every_recorded_fact_still_holds(interface):
 @pytest.mark.parametrize(
     ("old", "new", "compatible"),
     [
-        ("tmm_plan *plan_only;", "tmm_plan *plan_only; int later;", True),
+        ("} tmm_gemm_options;", "int later; } tmm_gemm_options;", True),
         ("int64_t reserved[8];", "int64_t later, reserved[7];", True),
-        ("    TMM_SILU\n", "    TMM_SILU, TMM_LATER\n", True),
+        ("} tmm_activation;", ", TMM_LATER } tmm_activation;", True),
         ("int32_t count, tmm_error *err", "int32_t threads, tmm_error *error", True),
         ("tmm_gate gate;", "tmm_gate gate; int later;", False),
         ("char key[96];", "char key[96]; int later;", False),

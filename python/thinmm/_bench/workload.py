@@ -34,7 +34,7 @@ MODES = {
     **{name: Mode(name, {}) for name in (*FORMATS, *CODINGS)},
 }
 _WEIGHT_STD = 0.02
-_FP8_GAIN = 2048  # Puts e4m3's largest value 11 standard deviations out.
+_E4M3_GAIN = 2048  # Puts e4m3's largest value 11 standard deviations out.
 
 
 @dataclass(frozen=True)
@@ -58,16 +58,17 @@ class Workload:
         self._coded: dict[str, CodedWeight] = {}
 
     @functools.cached_property
-    def _fp8(self) -> tuple[Array, Array]:
+    def _scaled_rows(self) -> tuple[Array, Array]:
         """Codes and scales as a checkpoint has them, so that the reference owes thinmm nothing."""
         arrays = self.machine.arrays
-        scale = (abs(arrays.normal((self.layer.n, 1), 1, "float32")) + 0.5) / _FP8_GAIN
-        return arrays.cast(self.weight * _FP8_GAIN, "float8_e4m3fn"), scale
+        scale = (abs(arrays.normal((self.layer.n, 1), 1, "float32")) + 0.5) / _E4M3_GAIN
+        return arrays.cast(self.weight * _E4M3_GAIN, "float8_e4m3fn"), scale
 
     def values(self, format: str) -> tuple[Any, Array]:
         """The weight that a mode's format holds, and a scale for each row or None."""
         if format not in CODINGS:
-            return self._fp8 if format == "fp8" else (self.weight, None)
+            is_lossy = format in FORMATS and FORMATS[format].is_lossy
+            return self._scaled_rows if is_lossy else (self.weight, None)
         if format not in self._coded:
             arrays, dtype, layer = self.machine.arrays, self.machine.dtype, self.layer
             self._coded[format] = CodedWeight(arrays, CODINGS[format], layer.n, layer.k, dtype)
