@@ -1,6 +1,6 @@
 """Times `model.generate` and thinmm's step on a model's geometry, with random weights.
 
-A case is CONFIG:WEIGHTS, or CONFIG:WEIGHTS:EXPERTS to give the experts a format of their own.
+A case is CONFIG:WEIGHTS, perhaps followed by :experts=FORMAT or :head=FORMAT.
 """
 
 import argparse
@@ -75,11 +75,13 @@ def logit_error(model: Any, prompt: torch.Tensor) -> float:
     return float(((found[0] - found[1]).norm(dim=1) / found[1].norm(dim=1)).median())
 
 
-def accelerate(model: Any, weights: str, experts: str | None = None) -> None:
+def accelerate(
+    model: Any, weights: str, experts: str | None = None, head: str | None = None
+) -> None:
     if experts:
         for layer in model.model.layers:
             thinmm.accelerate(layer.mlp, experts)
-    report = thinmm.accelerate(model, weights, skip=["experts"] if experts else [])
+    report = thinmm.accelerate(model, weights, skip=["experts"] if experts else [], head=head)
     if "thinmm's step" not in str(report.decoding):
         raise SystemExit(report.decoding)
 
@@ -95,13 +97,13 @@ def measure(
     header = ["model", "weights", "batch", "cached tokens", "step, us", "logit error"]
     steps = Table("One step", header, [], 2)
     for case in cases:
-        path, *formats = case.split(":")
-        names = [Path(path).stem, ", experts ".join(formats)]
+        path, weights, *others = case.split(":")
+        names = [Path(path).stem, ", ".join([weights, *others])]
         model = random_model(load_config(path), device, "bfloat16")
         model.generation_config.eos_token_id = None
         prompt = torch.randint(model.config.vocab_size, (1, PROMPT_TOKENS), device=device)
         unchanged = first_token_ms(model, prompt)
-        accelerate(model, *formats)
+        accelerate(model, weights, **dict(other.split("=") for other in others))
         cells = [*call_cells(model, prompt), f"{first_token_ms(model, prompt):.1f}"]
         calls.rows.append([*names, *cells, f"{unchanged:.1f}"])
         deviation = f"{logit_error(model, prompt):.4f}"

@@ -5,7 +5,7 @@ from unittest import mock
 
 import torch
 from small_models import VOCABULARY, language_model
-from thinmm import decoder
+from thinmm._models.generation.session import Session
 
 SIZES = {"hidden_size": 128, "intermediate_size": 160, "head_dim": 32, "pad_token_id": 0}
 SIZES |= {"initializer_range": 0.06}  # Large enough for attention to prefer some tokens.
@@ -58,7 +58,7 @@ def left_padded(tokens, *paddings):
 
 @contextlib.contextmanager
 def steps():
-    with mock.patch.object(decoder.Step, "run", autospec=True, side_effect=decoder.Step.run) as run:
+    with mock.patch.object(Session, "advance", autospec=True, side_effect=Session.advance) as run:
         yield run
 
 

@@ -33,7 +33,7 @@ def assert_as_close_as_pytorch(model, tokens, prompt_length, mask):
     assert thinmm.accelerate(model).decoding.startswith(STEP)
     with steps() as run:
         ours = errors_by_step(logits_of(dictated(model, tokens, prompt_length, mask)), exact)
-    assert run.call_count >= exact.shape[1] - 1
+    assert run.call_count == exact.shape[1] - 1
     # Roundings are random, so one step may be worse than PyTorch's by chance, but no whole row.
     assert (ours.median(1).values <= theirs.median(1).values).all()
     assert ours.max() <= 1.5 * theirs.max()

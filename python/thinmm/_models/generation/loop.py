@@ -89,8 +89,8 @@ class _StandIn:
         positions = positions[:, -1].to(device, torch.long).expand(len(input_ids)).contiguous()
         starts = _left_padding(arguments.get("attention_mask"), length)
         to_come = self._most_tokens - input_ids.shape[1]
-        _, described = verdicts.earn_step(model)
         verdicts.check_rotation(model, length, int(positions.max()), to_come)
+        _, described = verdicts.earn_step(model)
         try:
             starts = None if starts is None else starts.to(device)
             return Session(described, cache, starts, positions, length + to_come)

@@ -97,6 +97,7 @@ def _changing_position(model: Any) -> int | None:
 
 def check_rotation(model: Any, length: int, position: int, to_come: int) -> None:
     """Refuses steps, after a prompt of this length, during which the rotation would change."""
+    candidates(model)
     limit = _changing_position(model)
     if limit is None or max(length, position) + to_come <= limit:
         return
