@@ -158,6 +158,17 @@ class MLP(Block):
             return self._original.forward(attention.Proxy(self, **parts), x)
         return super().forward(x) if residual is None else residual + super().forward(x)
 
+    def added_after_norm(self, x: Tensor, norm: Any) -> Tensor | None:
+        """`x + self(norm(x))` in two multiplications, if it can be had so."""
+        layers, gain = self.input_layers(), norm._parameters.get("weight")
+        options = earned(self, fusion_trials.mlp_activation)
+        if not options or type(gain) is not nn.Parameter or gain.dtype is not x.dtype:
+            return None
+        if not (accepts(x) and only_multiply(layers) and (operands := serve_together(layers, x))):
+            return None
+        inner = _gemm.linear(x, *operands, norm=gain, norm_eps=norm.variance_epsilon, **options)
+        return _project(self._modules["down_proj"], inner, x)
+
 
 class Attention(Block):
     _attempts = (fusion_trials.routes_attention,)
@@ -211,7 +222,8 @@ class DecoderLayer(Tried):
             return super().forward(hidden_states, *args, **kwargs)
         modules: Any = self._modules
         self_attn, mlp = modules["self_attn"], modules["mlp"]
-        normalize = _normalize_at_once if self._has_slow_norms(hidden_states) else _call
+        has_slow_norms = self._has_slow_norms(hidden_states)
+        normalize = _normalize_at_once if has_slow_norms else _call
 
         x = normalize(modules["input_layernorm"], hidden_states)
         if _is_fused(self_attn, Attention, x):
@@ -219,7 +231,11 @@ class DecoderLayer(Tried):
         else:
             hidden_states = hidden_states + self_attn(hidden_states=x, **kwargs)[0]
 
-        x = normalize(modules["post_attention_layernorm"], hidden_states)
+        norm = modules["post_attention_layernorm"]
+        is_whole = has_slow_norms and _is_fused(mlp, MLP, hidden_states)
+        if is_whole and (result := mlp.added_after_norm(hidden_states, norm)) is not None:
+            return result
+        x = normalize(norm, hidden_states)
         if _is_fused(mlp, MLP, x):
             return mlp.added_to(hidden_states, x)
         return hidden_states + mlp(x)

@@ -26,6 +26,13 @@ from thinmm._models.window import Window
 Operands = tuple[Any, Tensor | None]  # A weight and a bias, as `thinmm.linear` takes them.
 _LINEAR_OPERATIONS = {"linear", "matmul", "__matmul__", "addmm", "add", "T", "t", "view"}
 
+# Looked up once, since every eager call asks them.
+_is_grad_enabled, _is_any_autocast_enabled = (
+    torch.is_grad_enabled,
+    torch._C._is_any_autocast_enabled,
+)
+_mode_count, _is_tracing = torch._C._len_torch_function_stack, torch._C._is_tracing
+
 
 class Layer(Tried):
     """A module that may hold PackedTensors, and moves and saves them as ordinary ones."""
@@ -190,32 +197,34 @@ def _own(layer: nn.Module, name: str) -> Any:
 
 def is_left_to_thinmm() -> bool:
     """Whether no tracer or mode waits to see PyTorch's own operations."""
-    if torch._C._len_torch_function_stack() and not torch.compiler.is_compiling():
+    if _mode_count() and not torch.compiler.is_compiling():
         modes = torch.overrides._get_current_function_mode_stack()
         if not all(isinstance(mode, DeviceContext) for mode in modes):
             return False
-    return not torch._C._is_tracing()
+    return not _is_tracing()
 
 
 def _is_plain_call(x: Any) -> bool:
-    if type(x) is not Tensor or (x.requires_grad and torch.is_grad_enabled()):
+    if type(x) is not Tensor or (x.requires_grad and _is_grad_enabled()):
         return False
-    kind = "cuda" if x.is_cuda else "cpu"
-    if torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) != x.dtype:
-        return False
-    return is_left_to_thinmm()
+    dtype = x.dtype
+    if _is_any_autocast_enabled():
+        kind = "cuda" if x.is_cuda else "cpu"
+        if torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) is not dtype:
+            return False
+    return dtype in HALF_DTYPES and (not (_mode_count() or _is_tracing()) or is_left_to_thinmm())
 
 
 def accepts(x: Any) -> bool:
     """Whether thinmm can multiply `x`, with nothing for PyTorch to do about it."""
-    if not _is_plain_call(x) or x.dtype not in HALF_DTYPES:
+    if not _is_plain_call(x):
         return False
     return x.layout is torch.strided and not x.is_nested and (x.is_cuda or x.is_cpu)
 
 
 def suit(parameters: Sequence[Any], x: Tensor) -> bool:
     """Whether they have x's dtype, and no gradient is wanted for them."""
-    dtype, is_recording = x.dtype, torch.is_grad_enabled()
+    dtype, is_recording = x.dtype, _is_grad_enabled()
     for parameter in parameters:
         if parameter.dtype is not dtype or (is_recording and parameter.requires_grad):
             return False
@@ -231,15 +240,21 @@ def serve(layer: Linear, x: Any) -> Operands | None:
 
     This is on every eager call, so it leaves devices and layouts for thinmm to refuse.
     """
-    if not _is_plain_call(x) or x.dtype not in HALF_DTYPES or not earned(layer, layer._attempts[0]):
+    if not _is_plain_call(x) or not earned(layer, type(layer)._attempts[0]):
         return None
-    weight, bias = _own(layer, "weight"), _own(layer, "bias")
-    operand = operand_of(weight, layer._transposed)
+    attributes = layer.__dict__
+    own = attributes["_parameters"]
+    if "bias" in own and "bias" not in attributes and "weight" not in attributes:
+        weight, bias = own.get("weight"), own["bias"]
+    else:
+        weight, bias = _own(layer, "weight"), _own(layer, "bias")
+    operand = operand_of(weight, type(layer)._transposed)
+    if operand is None:
+        return None
     if bias is None:
-        return (operand, None) if operand is not None and suit((weight,), x) else None
-    added = bias if type(bias) in (nn.Parameter, Tensor) else operand_of(bias)
-    is_served = operand is not None and added is not None and suit((weight, bias), x)
-    return (operand, added) if is_served else None
+        return (operand, None) if suit((weight,), x) else None
+    added = bias if type(bias) is nn.Parameter or type(bias) is Tensor else operand_of(bias)
+    return (operand, added) if added is not None and suit((weight, bias), x) else None
 
 
 def is_bare(layer: Any) -> bool:

@@ -146,6 +146,7 @@ def test_a_wrapper_that_only_watches_sees_each_call_and_no_other(monkeypatch):
     watching = functools.wraps(stock)(lambda self, x: seen.append(x) or stock(self, x))
     monkeypatch.setattr(llama.LlamaMLP, "forward", watching)
     thinmm.accelerate(model := small())
+    seen.clear()  # Choosing the path of `generate` runs the model.
     logits(model)
     assert len(seen) == 1
 

@@ -106,17 +106,13 @@ def test_what_is_added_later_is_not_bypassed(change, name):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("kind", FAMILY)
-def test_the_norms_in_one_call_keep_their_bits(kind, dtype):
-    model = language_model(kind, dtype=dtype, rms_norm_eps=1e-3)
-    thinmm.accelerate(model, "plain")
+def test_the_norms_are_one_call_and_part_of_a_multiplication(kind, dtype):
+    model, original = with_original(language_model(kind, dtype=dtype, rms_norm_eps=1e-3), "plain")
     with mock.patch.object(torch, "rms_norm", wraps=torch.rms_norm) as rms_norm:
-        ours = logits(model)
-        assert sum(call.args[0].ndim == 3 for call in rms_norm.call_args_list) == 4
-        for layer in model.model.layers:
-            for norm in (layer.input_layernorm, layer.post_attention_layernorm):
-                norm.register_forward_hook(lambda *_: None)
-        assert torch.equal(ours, logits(model))
-        assert sum(call.args[0].ndim == 3 for call in rms_norm.call_args_list) == 4
+        with multiplications() as linear:
+            assert_alike(logits(model), logits(original))
+        assert sum(call.args[0].ndim == 3 for call in rms_norm.call_args_list) == 2
+    assert [call.kwargs.get("norm_eps") for call in linear.call_args_list].count(1e-3) == 2
 
 
 def test_a_norm_whose_class_is_patched_later_is_not_bypassed(monkeypatch):
