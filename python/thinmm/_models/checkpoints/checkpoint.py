@@ -14,7 +14,7 @@ import torch
 import transformers
 from torch import nn
 from transformers.initialization import no_init_weights
-from transformers.utils import cached_file
+from transformers.utils.hub import cached_file
 
 from thinmm._errors import Error, error
 from thinmm._models.checkpoints.config_file import read_config

@@ -61,7 +61,7 @@ class Codes:
             options["group_size"] = self.group_size
         if self.group_index is not None:
             options["group_index"] = self.group_index
-        return thinmm.pack(self.codes, self.format, **options)  # type: ignore[arg-type]
+        return thinmm.pack(self.codes, self.format, **options)
 
 
 def codes_of(packed: thinmm.PackedWeight) -> Codes:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
-from transformers.quantizers import HfQuantizer
+from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from thinmm._errors import error
@@ -80,10 +80,10 @@ def _layers(model: Any, name: str, parameter: Any) -> Iterator[tuple[str, str, C
     if isinstance(owner, Conv1D):
         raise Unsupported("a Conv1D layer")
     if parameter.ndim == 2:
-        rows = rows_of(parameter)
-        if rows is None or attribute != "weight":
+        ends = rows_of(parameter)
+        if ends is None or attribute != "weight":
             raise Unsupported("a matrix that is not a layer's weight")
-        yield owner_name, owner_name, weight.select_rows(slice(*rows))
+        yield owner_name, owner_name, weight.select_rows(slice(*ends))
         return
     half = weight.rows // 2
     if attribute != "gate_up_proj":

@@ -51,4 +51,5 @@ def read_awq(stored: Stored, scheme: Scheme) -> Codes:
 
 def _outputs(words: Tensor, n: int) -> Tensor:
     """A row for each output. A word holds outputs 0, 2, 4, 6 and then 1, 3, 5, 7."""
-    return split_fields(words, 4).unflatten(-1, (-1, 2, 4)).mT.flatten(-3)[..., :n].mT
+    halves = torch.unflatten(split_fields(words, 4), -1, (-1, 2, 4))
+    return halves.mT.flatten(-3)[..., :n].mT

@@ -191,8 +191,8 @@ def _write_integers(weight: Codes, k: int) -> tuple[dict[str, Any], dict[str, Te
 
 def _divisor(weight: Codes) -> Tensor:
     """Not every fp32 factor is the reciprocal of another: such a divisor is stored as fp64."""
-    factor = weight.parts["row_scale"].unique()
+    factor: Tensor = weight.parts["row_scale"].unique()
     if len(factor) > 1:
         raise Unsupported("NVFP4 with a factor for each row")
-    exact = 1 / factor.double()
+    exact = factor.double().reciprocal()
     return exact.float() if torch.equal(1 / exact.float(), factor) else exact
