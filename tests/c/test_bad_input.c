@@ -329,7 +329,7 @@ static void make_decoder(void) {
     model.keys = TENSOR(59648, M, 1, 4, 8);
     model.values = TENSOR(59776, M, 1, 4, 8);
     model.attending = (tmm_attend_options){.struct_size = sizeof model.attending,
-                                           .sequences = {&a.tokens},
+                                           .sequences = {.lengths = &a.tokens},
                                            .cache = {&model.keys, &model.values},
                                            .workspace = workspace,
                                            .workspace_bytes = sizeof workspace};
@@ -337,7 +337,7 @@ static void make_decoder(void) {
     model.buffers = (tmm_step_buffers){.struct_size = sizeof model.buffers,
                                        .tokens = &a.tokens,
                                        .hidden = &a.hidden,
-                                       .sequences = {&a.tokens},
+                                       .sequences = {.lengths = &a.tokens},
                                        .workspace = workspace,
                                        .workspace_bytes = sizeof workspace};
     CHECK(tmm_step_create(&a.step, &model.decoder, &model.buffers, NULL) == TMM_OK);

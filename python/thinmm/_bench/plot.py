@@ -66,7 +66,8 @@ def _place_ticks(axes: Axes) -> None:
     """As many as can be read: a CPU's speed-ups can span a hundredfold, and its sizes under ten."""
     (left, right), (bottom, top) = axes.get_xlim(), axes.get_ylim()
     axes.xaxis.set_major_locator(LogLocator(subs=(1,) if right / left > 300 else (1, 2, 5)))
-    axes.yaxis.set_major_locator(LogLocator(base=2, subs=(1,) if top / bottom > 12 else (1, 1.5)))
+    steps = (1,) if top / bottom > 12 else (1, 1.5) if top / bottom > 3 else (1, 1.2, 1.4, 1.6, 1.8)
+    axes.yaxis.set_major_locator(LogLocator(base=2, subs=steps))
 
 
 def _draw_panel(axes: Axes, results: Results, cases: list[Case]) -> None:
