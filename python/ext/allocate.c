@@ -25,6 +25,9 @@ static PyObject *shape_tuple(const tmm_tensor *tensor, PyObject *first) {
 static int is_on_current_gpu(const tmm_py_adapter *torch, tmm_device device) {
     if (device.type != TMM_CUDA || torch->empty_on_gpu == Py_None || torch->current_gpu == Py_None)
         return 0;
+    static int32_t gpu_count = -1;
+    if (gpu_count < 0) gpu_count = tmm_device_count(TMM_CUDA);
+    if (gpu_count == 1) return device.index == 0; /* No other can be current. */
     PyObject *current = PyObject_CallNoArgs(torch->current_gpu);
     if (!current) return -1;
     const long index = PyLong_AsLong(current);
@@ -38,8 +41,8 @@ typedef struct dense_form {
     int64_t extents[TMM_MAX_DIMS];
 } dense_form;
 
-/* A model asks for the same few shapes again and again, and making their tuples is a twentieth of
- * a call. So the last ones are kept, under the GIL. Returns NULL after an exception. */
+/* A model asks for the same few shapes again and again, and their tuples are slow to make. So the
+ * last ones are kept, under the GIL. Returns NULL after an exception. */
 static const dense_form *dense_form_of(const tmm_tensor *prototype) {
     enum { KEPT = 8 };
     static dense_form recent[KEPT];
