@@ -22,7 +22,7 @@ def contender(implementation: str, batch: ExpertBatch) -> Contender | None:
     config.num_experts, config.hidden_size = layer.experts, layer.hidden
     config.moe_intermediate_size, config._experts_implementation = layer.width, implementation
     with torch.device("meta"):
-        empty = Qwen3MoeExperts(config)
+        empty = Qwen3MoeExperts(config)  # type: ignore[no-untyped-call]
     modules = []
     for pair in batch.workload.copies("plain", len(batch.ids)):
         module = copy.deepcopy(empty)

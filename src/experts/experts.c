@@ -50,6 +50,7 @@ static tmm_status check_packed_stack(const call *self, given_layer *layer, tmm_e
 
 static tmm_status check_plain_stack(const call *self, given_layer *layer, tmm_error *err) {
     const tmm_tensor *plain = layer->given->plain;
+    if (!plain) return TMM_FAIL(err, NULL_ARGUMENT, layer->name);
     TMM_TRY(tmm_check_operand(self->x, plain, layer->name, err));
     if (plain->ndim != 3) {
         return TMM_FAIL(err, DIMENSION_COUNT, layer->name, tmm_shape_text(plain).text,

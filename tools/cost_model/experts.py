@@ -1,8 +1,8 @@
 """Fits the cost model of the experts' streaming kernel, on random layers.
 
-    python tools/cost_model/experts.py trials > trials.csv
-    python tools/cost_model/experts.py time trials.csv > timings.csv    # on an H100
-    python tools/cost_model/experts.py fit timings.csv                  # rewrites costs.inc
+python tools/cost_model/experts.py trials > trials.csv
+python tools/cost_model/experts.py time trials.csv > timings.csv    # on an H100
+python tools/cost_model/experts.py fit timings.csv                  # rewrites costs.inc
 """
 
 import argparse
@@ -24,18 +24,40 @@ ROOT = Path(__file__).resolve().parents[2]
 COSTS = ROOT / "src/cuda/experts/costs.inc"
 CONSTANT = re.compile(r"TMM_COST\((\w+), ([-+.e0-9]+)F\)")
 # A mode of `thinmm bench`, by its tmm_format and group size.
-MODES = {(0, 0): "plain", (2, 0): "lossless", (3, 0): "fp8", (4, 128): "int4", (4, 32): "int4-g32", (6, 32): "mxfp4"}
+MODES = {
+    (0, 0): "plain",
+    (2, 0): "lossless",
+    (3, 0): "fp8",
+    (4, 128): "int4",
+    (4, 32): "int4-g32",
+    (6, 32): "mxfp4",
+}
 # A trial starts with its case: those two, experts, top_k, hidden, width, tokens and skewed. Then
 # come up's tmm_stream_tactic and down's.
 CASE, TACTIC = 8, 9
 # Panels, blocks, room and adds_slots, as in plan_choice.c.
-FOOTPRINTS = [(1, 1, 2, 0), (1, 2, 2, 0), (1, 2, 3, 0), (1, 3, 3, 0), (1, 1, 2, 1), (1, 1, 3, 1), (2, 1, 2, 0), (2, 2, 2, 0), (2, 1, 2, 1), (2, 1, 1, 0)]
+FOOTPRINTS = [
+    (1, 1, 2, 0),
+    (1, 2, 2, 0),
+    (1, 2, 3, 0),
+    (1, 3, 3, 0),
+    (1, 1, 2, 1),
+    (1, 1, 3, 1),
+    (2, 1, 2, 0),
+    (2, 2, 2, 0),
+    (2, 1, 2, 1),
+    (2, 1, 1, 0),
+]
 Array = Any
 
 
 @functools.cache
 def library() -> ctypes.CDLL:
-    sources = ["tools/cost_model/experts_model.c", "src/cuda/experts/plan.c", "src/cuda/plan/layout.c"]
+    sources = [
+        "tools/cost_model/experts_model.c",
+        "src/cuda/experts/plan.c",
+        "src/cuda/plan/layout.c",
+    ]
     includes = ["-Iinclude", "-Isrc", "-Ibuild/release/generated"]  # After `make build`.
     with tempfile.TemporaryDirectory() as folder:
         command = ["cc", "-O2", "-shared", "-fPIC", *includes, *sources, "-lm"]
@@ -50,7 +72,9 @@ def present_constants() -> Array:
 def estimate(trials: Array, constants: Array) -> Array:
     arrays = np.empty((len(trials), 3), np.float32), np.array(trials, np.int32, order="C")
     values = np.array(constants, np.float32)
-    library().estimate(arrays[0].ctypes, arrays[1].ctypes, ctypes.c_int64(len(trials)), values.ctypes)
+    library().estimate(
+        arrays[0].ctypes, arrays[1].ctypes, ctypes.c_int64(len(trials)), values.ctypes
+    )
     return arrays[0].astype(np.float64)
 
 
@@ -58,7 +82,9 @@ def tactics(case: tuple[int, ...]) -> Iterator[tuple[int, ...]]:
     _, _, experts, top_k, _, _, tokens, skewed = case
     each = tokens * top_k / (top_k if skewed else experts * (1 - (1 - top_k / experts) ** tokens))
     likely = min(tokens, 8 * math.ceil(int(each + 2.5 * each**0.5) / 8))
-    for (panels, blocks, room, adds), team, slices in itertools.product(FOOTPRINTS, *[(1, 2, 4, 8)] * 2):
+    for (panels, blocks, room, adds), team, slices in itertools.product(
+        FOOTPRINTS, (1, 2, 4, 8), (1, 2, 4, 8)
+    ):
         if team * slices <= 8:
             group = min(likely, 8 if panels == 1 else 32)
             yield panels, team, slices, 8 // team // slices, group, blocks, room, 3, adds
@@ -94,7 +120,9 @@ def time_trials(trials: Array) -> None:
     from thinmm._bench.timer import Copies
 
     def run(batch: ExpertBatch, row: list[int], turn: Any) -> Any:
-        names = ("_".join(map("{}{}".format, "upkctbmra", row[at:])) for at in (CASE, CASE + TACTIC))
+        names = (
+            "_".join(map("{}{}".format, "upkctbmra", row[at:])) for at in (CASE, CASE + TACTIC)
+        )
         (gate_up, down), ids = turn
         return thinmm.experts(batch.x, gate_up, down, ids, batch.weights, tactic="+".join(names))
 
@@ -106,7 +134,10 @@ def time_trials(trials: Array) -> None:
                 ids = batch.ids[: 8 if tokens < 8 or skewed else 4]
                 copies = itertools.cycle(workload.copies(MODES[layer[0], layer[1]], len(ids)))
                 turns = Copies(list(zip(copies, ids, strict=False)))
-                jobs = [machine.timer.prepare(functools.partial(run, batch, row), turns, "mixed") for row in rows]
+                jobs = [
+                    machine.timer.prepare(functools.partial(run, batch, row), turns, "mixed")
+                    for row in rows
+                ]
                 for row, us in zip(rows, machine.timer.microseconds(jobs, 1), strict=True):
                     print(*row, f"{us:.2f}", sep=",", flush=True)
 
@@ -116,7 +147,9 @@ def regret(trials: Array, times: Array, constants: Array) -> float:
     cases = np.unique(trials[:, :CASE], axis=0, return_inverse=True)[1].ravel()
     guesses = estimate(trials, constants).sum(1)
     members = [cases == case for case in range(cases.max() + 1)]
-    return float(np.exp(np.mean([np.log(times[m][guesses[m].argmin()] / times[m].min()) for m in members])))
+    return float(
+        np.exp(np.mean([np.log(times[m][guesses[m].argmin()] / times[m].min()) for m in members]))
+    )
 
 
 def fit(trials: Array, times: Array) -> Array:
@@ -134,9 +167,13 @@ def fit(trials: Array, times: Array) -> Array:
     logs, damping = start, 0.1
     for _ in range(25):  # Levenberg and Marquardt's method.
         now = residuals(logs)
-        slopes = np.stack([(residuals(logs + step) - now) / 0.02 for step in 0.02 * np.eye(len(logs))], 1)
+        slopes = np.stack(
+            [(residuals(logs + step) - now) / 0.02 for step in 0.02 * np.eye(len(logs))], 1
+        )
         while damping < 1e4:
-            trial = logs - np.linalg.solve(slopes.T @ slopes + damping * np.eye(len(logs)), slopes.T @ now)
+            trial = logs - np.linalg.solve(
+                slopes.T @ slopes + damping * np.eye(len(logs)), slopes.T @ now
+            )
             if np.sum(residuals(trial) ** 2) < np.sum(now**2):
                 logs, damping = trial, damping / 4
                 break
@@ -145,7 +182,9 @@ def fit(trials: Array, times: Array) -> Array:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
     parser.add_argument("step", choices=["trials", "time", "fit"])
     parser.add_argument("file", nargs="?", type=Path)
     args = parser.parse_args()
@@ -163,7 +202,9 @@ def main() -> None:
     before, after = (regret(trials, table[:, -1], c) for c in (present_constants(), constants))
     print(f"The choice's time over the best: {before:.3f} before, {after:.3f} now.")
     values = (repr(float(f"{value:.3g}")) for value in constants)
-    COSTS.write_text(CONSTANT.sub(lambda m: f"TMM_COST({m[1]}, {next(values)}F)", COSTS.read_text()))
+    COSTS.write_text(
+        CONSTANT.sub(lambda m: f"TMM_COST({m[1]}, {next(values)}F)", COSTS.read_text())
+    )
 
 
 if __name__ == "__main__":

@@ -25,8 +25,9 @@ static tmm_stream_request request_of(const trial *t, bool is_down) {
         .scaling = t->format == TMM_FORMAT_FP8 ? TMM_SCALE_PER_BLOCK : TMM_SCALE_PER_GROUP,
         .scale_dtype = TMM_BF16};
     const tmm_cuda_layout layout = tmm_cuda_weight_layout(&problem);
-    return (tmm_stream_request){t->tokens, t->top_k, t->experts, layout.encoding, layout.panels,
-                                layout.chunks, layout.unit_bytes, is_down, false, false};
+    return (tmm_stream_request){t->tokens,     t->top_k,      t->experts,        layout.encoding,
+                                layout.panels, layout.chunks, layout.unit_bytes, is_down,
+                                false,         false};
 }
 
 /* For each trial: up's time, down's and the handover's. Infinite for a tactic that does not fit. */
@@ -40,7 +41,8 @@ void estimate(float (*times)[3], const trial *trials, int64_t count, const float
             times[i][side] = INFINITY;
             if (!tmm_make_stream_plan(&plans[side], tactic, &request, &h100)) continue;
             if (plans[side].blocks > tactic->room * h100.cores) continue;
-            const tmm_stream_load load = tmm_expected_load(&request, tactic->tokens, trials[i].skewed);
+            const tmm_stream_load load =
+                tmm_expected_load(&request, tactic->tokens, trials[i].skewed);
             times[i][side] = tmm_stream_cost(&plans[side], &request, load, &h100);
         }
         const bool both_fit = !isinf(times[i][0] + times[i][1]);

@@ -49,8 +49,13 @@ def check_memory(machine: Machine, layers: Sequence[ExpertLayer], modes: Sequenc
         copies = 2 * len(formats) * min(COLD_BYTES, 200 * stacks)
         needed = share * stacks + copies + 8 * layer.top_k * layer.expert_bytes
         if needed > free:
-            sizes = {"needed": f"{needed / 1e9:,.1f}", "free": f"{free / 1e9:,.1f}"}
-            raise error("BENCH_MEMORY", layer=layer.name, device=machine.device, **sizes)
+            raise error(
+                "BENCH_MEMORY",
+                layer=layer.name,
+                needed=f"{needed / 1e9:,.1f}",
+                free=f"{free / 1e9:,.1f}",
+                device=machine.device,
+            )
 
 
 def measure(

@@ -194,7 +194,7 @@ class ExpertBatch:
         """For a layer of one expert: two calls of `linear`, which may read their weights early."""
         layer, format, x = self.workload.layer, MODES[mode].format, self.x
         up_bias, down_bias = (None if bias is None else bias[0] for bias in self.workload.biases)
-        options = MODES[mode].options | {"static_weight": True}
+        options: dict[str, Any] = MODES[mode].options | {"static_weight": True}
 
         def run(pair: Sequence[Any], _ids: Tensor) -> Tensor:
             hidden = thinmm.linear(

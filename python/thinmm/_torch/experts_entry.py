@@ -65,20 +65,13 @@ def experts(given: ExpertsCall) -> Any:
     switches = [given.weight_on_input, given.batch_invariant, given.pdl]
     if not _suit_an_op([given.activation, given.gate, given.tactic], switches):
         _core.check_experts_options(*given)
-    out_dtype = as_dtype(given.out_dtype)
     constants = constants_of(given.activation, given.activation_constants)
-    call = ExpertsCall(  # type: ignore[call-arg]
-        *[_as_tensor(array) for array in given[:8]],
-        out=None,
-        out_dtype=out_dtype,
-        activation=given.activation,
-        activation_constants=[float(constant) for constant in constants] or None,
-        gate=given.gate,
-        weight_on_input=bool(given.weight_on_input),
-        batch_invariant=bool(given.batch_invariant),
-        pdl=bool(given.pdl),
-        tactic=given.tactic,
-    )
+    fields = [
+        *[_as_tensor(array) for array in given[:8]], None, as_dtype(given.out_dtype),
+        given.activation, [float(constant) for constant in constants] or None, given.gate,
+        *[bool(switch) for switch in switches], given.tactic,
+    ]  # fmt: skip
+    call = ExpertsCall(*fields)
     if _is_forward_mode() and any(
         isinstance(value, Tensor) and unpack_dual(value).tangent is not None for value in call
     ):
@@ -120,7 +113,8 @@ def route(given: RouteCall) -> tuple[Tensor, Tensor]:
     counts = [given.top_k, given.groups, given.top_groups, given.renormalize, given.pdl]
     if not _suit_an_op([given.score, given.group_score], [*counts, given.scale]):
         _core.check_route_options(*given)
-    call = RouteCall(*[_as_tensor(array) for array in given[:4]], *given[4:])
+    fields: list[Any] = [*[_as_tensor(array) for array in given[:4]], *given[4:]]
+    call = RouteCall(*fields)
     arrays = [None if array is None else array.detach() for array in call[:4]]
     ids, weights = torch.ops.thinmm.route.default(*arrays, *call[4:])
     if _is_forward_mode() or _with_gradient(call):

@@ -48,7 +48,8 @@ def gradients(call: ExpertsCall, change: Tensor, wanted: Sequence[int]) -> list[
     width, top_k = call.x.shape[-1], call.ids.shape[-1]
     all_x, all_changes = call.x.reshape(-1, width), change.reshape(-1, width)
     ids, all_weights = call.ids.flatten(), call.weights.flatten()
-    found = {call._fields[place]: call[place].new_zeros(call[place].shape) for place in wanted}
+    operands = {name: getattr(call, name) for name in (call._fields[place] for place in wanted)}
+    found = {name: operand.new_zeros(operand.shape) for name, operand in operands.items()}
     of_x = torch.zeros(all_x.shape, dtype=torch.float32, device=all_x.device)
 
     for expert in ids[(ids >= 0) & (ids < call.down.shape[0])].unique().tolist():

@@ -11,13 +11,14 @@ from thinmm._bench.results import json_lines
 from thinmm._bench.rivals import load_rivals
 from thinmm._bench.tables import TABLE_FORMAT
 from thinmm._errors import error
+from thinmm._formats import FORMATS
 from thinmm.cli import _decode, _measuring
 from thinmm.cli._terminal import console, print_table, printable
 
 _NOT_FOR_EXPERTS = ("decode", "shapes", "sizes", "protocols", "plot", "load")
 _TOKENS = (1, 4, 16, 64)
 _USUAL_MODES = ("default", "lossless")
-_FULL_MODES = (*_USUAL_MODES, "fp8", "int4", "mxfp4")
+_FULL_MODES = (*_USUAL_MODES, *(name for name, format in FORMATS.items() if format.is_lossy))
 _LONGEST_CASE_TABLE = 160
 
 

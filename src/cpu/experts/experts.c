@@ -41,7 +41,8 @@ static int32_t sort_pairs(const pass *self) {
     const tmm_experts_problem *p = &self->problem;
     const int32_t pairs = (int32_t)(p->tokens * p->top_k);
     busy_expert *const all = self->busy;
-    for (int32_t e = 0; e < p->experts; e++) all[e] = (busy_expert){.expert = e};
+    memset(all, 0, (size_t)p->experts * sizeof *all);
+    for (int32_t e = 0; e < p->experts; e++) all[e].expert = e;
     for (int32_t pair = 0; pair < pairs; pair++) {
         const int32_t expert = expert_at(&p->ids, pair / p->top_k, pair % p->top_k, p->experts);
         self->row_of_pair[pair] = expert;
