@@ -241,3 +241,16 @@ def test_calls_are_captured_in_a_command_buffer():
     for seed in range(4):  # New buffers make XLA capture again.
         x = normal(2, 256, seed=seed)
         assert_equal(compiled(x, packed), chain(x, packed))
+
+
+def test_benchmark_checks_and_times_every_contender(device, monkeypatch):
+    import jax_chain
+
+    small = {"HIDDEN": 64, "INNER": 128, "ROUNDS": 1}
+    small["SHAPES"] = [(96, 64), (64, 64), (256, 64), (64, 128)]
+    for name, value in small.items():
+        monkeypatch.setattr(jax_chain, name, value)
+    rows = jax_chain.chain_table(device, 1).rows
+    assert {(m, name) for m, name, *_ in rows} >= {("1", "lossless"), ("16", "XLA, [K, N]")}
+    with pytest.raises(SystemExit, match="doubled"):
+        jax_chain.check({"XLA": lambda: normal(4), "doubled": lambda: 2 * normal(4)})
