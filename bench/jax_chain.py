@@ -106,10 +106,7 @@ def chain_table(device: str, layer_count: int) -> Table:
         "plain": (thinmm.linear, plain),
         "lossless": (thinmm.linear, packed),
     }
-    if device == "cuda":
-        static = functools.partial(thinmm.linear, static_weight=True)
-        contenders["lossless, static"] = static, packed
-        for_torch = jax.tree.map(thinmm.pack, tensors)
+    for_torch = jax.tree.map(thinmm.pack, tensors) if device == "cuda" else []
     rows = []
     for m in (1, 16):
         x = normal(device, 0.5, m, HIDDEN)
