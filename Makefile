@@ -7,6 +7,7 @@
 #   make fuzz       each fuzzer for FUZZ_SECONDS
 #   make portable   from x86 Linux: tests other x86 levels and Arm Linux, and builds for macOS
 #   make packages   builds the wheel, the sdist and the C package, and tries each
+#   make writers    loads checkpoints that the quantisers' own packages write
 #   make engines    tests the plug-ins in the released SGLang and vLLM; installs about 20 GB
 #   make docs       regenerates docs/errors.md and the CPU's table in docs/bridge.md
 #   make interface  records the public interface in tests/interface.txt
@@ -32,7 +33,7 @@ CTEST := ctest --output-on-failure --no-tests=error --timeout 600
 SANITIZE_GPU := compute-sanitizer --error-exitcode 1
 C_FILES = $(shell find include src python tests tools examples bench -regex '.*\.\(c\|h\|cc\|cu\|cuh\)' 2>/dev/null)
 
-.PHONY: run test lint format docs interface build sanitize sanitize-build fuzz packages clean \
+.PHONY: run test lint format docs interface build sanitize sanitize-build fuzz packages writers clean \
         lint-format lint-ruff lint-imports lint-mypy lint-tidy \
         portable portable-x86 portable-arm portable-macos \
         engines engine-sglang engine-vllm gpu gpu-build gpu-test gpu-sanitize gpu-bench
@@ -102,6 +103,10 @@ packages: .venv/test.stamp build
 	$(SETUP) system git pkg-config python3-venv
 	$(WITH_VENV) THINMM_CUDA=$(CUDA) THINMM_WERROR=$(WERROR) \
 	    THINMM_CUDA_ARCHITECTURES='$(ARCHITECTURES)' python -m pytest tests/packages $(ARGS)
+
+writers: .venv/test.stamp build
+	$(SETUP) writers
+	$(PYTHON) -m pytest tests/writers $(ARGS)
 
 engines: engine-sglang engine-vllm
 

@@ -4,6 +4,7 @@
 #   setup.sh system PACKAGE...      Debian packages, by apt-get
 #   setup.sh python OPTION...       thinmm's dependencies, into .venv; options such as --extra test
 #   setup.sh engine NAME            sglang or vllm, with thinmm built for the CPU, into build/NAME
+#   setup.sh writers                the packages that write quantised checkpoints, into build/writers
 set -eu
 cd "$(dirname "$0")/.."
 
@@ -50,6 +51,12 @@ python() {
         fi
     fi
     "$uv" pip install --python .venv/bin/python --requirements pyproject.toml --group build "$@"
+}
+
+writers() {
+    python
+    "$uv" venv --quiet --allow-existing --python .venv/bin/python build/writers
+    "$uv" pip install --quiet --python build/writers/bin/python --group writers
 }
 
 engine() {
