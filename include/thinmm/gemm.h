@@ -42,7 +42,9 @@ enum {
     /* A row's bits depend neither on m, nor on its position, nor on the other rows. */
     TMM_BATCH_INVARIANT = 2,
     /* Do not overlap the start of the kernel with the end of the one before it. */
-    TMM_NO_PDL = 4
+    TMM_NO_PDL = 4,
+    /* A hint for the plan: the kernel before is thinmm's too, for a weight of another shape. */
+    TMM_AFTER_ANOTHER_LAYER = 1 << 20
 };
 
 typedef struct tmm_tuning tmm_tuning;
@@ -63,7 +65,7 @@ typedef struct tmm_gemm_options {
     const tmm_tensor *residual; /* Shaped as out, of x's dtype or fp32; may be out itself. */
     tmm_activation activation;
     tmm_gate gate;
-    uint32_t flags;           /* TMM_STATIC_WEIGHT, TMM_BATCH_INVARIANT, TMM_NO_PDL */
+    uint32_t flags;           /* Any of the flags above. */
     const char *tactic;       /* Forces a kernel. Names are not stable between releases. */
     const tmm_tuning *tuning; /* Measured choices, used before the cost model's. */
     void *stream;             /* CUDA: a cudaStream_t. */

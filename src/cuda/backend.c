@@ -24,18 +24,19 @@ static int64_t workspace_bytes(const tmm_problem *problem) {
 
 static tmm_status launch(int32_t tactic, const tmm_problem *problem, const tmm_device_info *info,
                          void *stream, tmm_error *err) {
-    tmm_problem prepared;
-    const int64_t length = prepared_row_length(problem);
-    if (length) {
-        prepared = *problem;
-        prepared.x =
-            (tmm_operand){problem->workspace, problem->x.dtype, problem->m * length, length, 1};
-        TMM_TRY(tmm_cuda_prepare_x(&prepared.x, problem, info, stream, err));
-        problem = &prepared;
-    }
     tmm_cuda_schedule schedule;
     (void)tmm_cuda_make_schedule(&schedule, tactic, problem, info); /* The plan saw that it fits. */
-    return tmm_cuda_launch_schedule(&schedule, problem, info, stream, err);
+    const int64_t length = prepared_row_length(problem);
+    if (!length || schedule.fuses_norm)
+        return tmm_cuda_launch_schedule(&schedule, problem, info, stream, err);
+
+    tmm_problem prepared = *problem;
+    prepared.x =
+        (tmm_operand){problem->workspace, problem->x.dtype, problem->m * length, length, 1};
+    prepared.norm = (tmm_norm){0};
+    TMM_TRY(tmm_cuda_prepare_x(&prepared.x, problem, info, stream, err));
+    (void)tmm_cuda_make_schedule(&schedule, tactic, &prepared, info);
+    return tmm_cuda_launch_schedule(&schedule, &prepared, info, stream, err);
 }
 
 static tmm_status multiply(int32_t tactic, const tmm_problem *problem, const tmm_device_info *info,

@@ -10,9 +10,12 @@
 #include "tensor/layout.h"
 
 static tmm_status check_flags(uint32_t flags, tmm_error *err) {
-    if (!(flags & ~(uint32_t)(TMM_STATIC_WEIGHT | TMM_BATCH_INVARIANT | TMM_NO_PDL))) return TMM_OK;
-    return TMM_FAIL(err, OPTION_VALUE, "flags", tmm_number_text(flags).text,
-                    "any of TMM_STATIC_WEIGHT, TMM_BATCH_INVARIANT and TMM_NO_PDL");
+    if (!(flags & ~(uint32_t)(TMM_STATIC_WEIGHT | TMM_BATCH_INVARIANT | TMM_NO_PDL |
+                              TMM_AFTER_ANOTHER_LAYER)))
+        return TMM_OK;
+    return TMM_FAIL(
+        err, OPTION_VALUE, "flags", tmm_number_text(flags).text,
+        "any of TMM_STATIC_WEIGHT, TMM_BATCH_INVARIANT, TMM_NO_PDL and TMM_AFTER_ANOTHER_LAYER");
 }
 
 static tmm_status refuse_ndim(const tmm_tensor *tensor, const char *name, const char *form,

@@ -160,6 +160,17 @@ static void check_groups_get_instances_that_read_the_table(void) {
     }
 }
 
+static void check_a_norm_is_fused_for_few_tokens(void) {
+    tmm_problem p = problem(1, 6144, 4096, INT4);
+    p.norm.weight = p.x;
+    p.flags = TMM_AFTER_ANOTHER_LAYER;
+    CHECK(chosen(&p, &gpus[H100]).fuses_norm);
+    p.flags = TMM_BATCH_INVARIANT;
+    CHECK(!chosen(&p, &gpus[H100]).fuses_norm);
+    p.flags = 0, p.m = 16;
+    CHECK(!chosen(&p, &gpus[H100]).fuses_norm);
+}
+
 /* The codes and scales that were given, and at most 3% more. */
 static void check_sizes(void) {
     static const int64_t group_sizes[] = {32, 64, 96, 128, 192, 384, 3072};
@@ -188,6 +199,7 @@ int main(void) {
     check_choices_make_sense();
     check_each_gpu_gets_its_kernel();
     check_groups_get_instances_that_read_the_table();
+    check_a_norm_is_fused_for_few_tokens();
     check_sizes();
     return 0;
 }

@@ -1,4 +1,4 @@
-"""Races and spills that ptxas can bring into the kernels, looked for in the machine code that it made."""
+"""Races and spills that ptxas can bring into the kernels, looked for in its machine code."""
 
 import re
 import shutil
@@ -42,6 +42,22 @@ def overwritten_fragments(code):
     ]
 
 
+def releases_ahead_of_its_loads(loop):
+    """Whether the loop hands a stage back before it has used its last load from there.
+
+    Loads from shared memory come back in order, but an arrival at a barrier does not wait for them.
+    """
+    pending = set()
+    for instruction in loop:
+        if instruction.opcode.startswith(("SYNCS.ARRIVE", "ATOMS.ARRIVE")) and pending:
+            return True
+        if instruction.opcode.startswith("LDSM"):
+            pending = sass.registers_written(instruction)
+        elif any(f"R{register}" in instruction.operands[1:] for register in pending):
+            pending = set()
+    return False
+
+
 class Kernel(NamedTuple):
     """What the tests ask of a kernel. All of the code would fill gigabytes."""
 
@@ -51,6 +67,7 @@ class Kernel(NamedTuple):
     before_the_wait: set
     in_main_loops: set
     overwritten: list
+    releases_early: bool
 
 
 def study(path):
@@ -62,6 +79,7 @@ def study(path):
             opcodes_before_the_wait(code) if has(code, "ACQBULK") else set(),
             {instruction.opcode for loop in sass.main_loops(code) for instruction in loop},
             overwritten_fragments(code) if has(code, "HGMMA") else [],
+            any(map(releases_ahead_of_its_loads, sass.main_loops(code))),
         )
         for (architecture, name), code in sass.disassemble(path).items()
     ]
@@ -69,6 +87,12 @@ def study(path):
 
 def has(code, prefix):
     return any(instruction.opcode.startswith(prefix) for instruction in code)
+
+
+def code_of(lines):
+    listing = "".join(f"  /*{16 * i:04x}*/ {line} ;\n" for i, line in enumerate(lines))
+    (code,) = sass.parse(f"code for sm_90a\nFunction : kernel\n{listing}").values()
+    return code
 
 
 def starting(opcodes, *prefixes):
@@ -127,6 +151,20 @@ def test_fragments_stay_put_until_their_wgmma_has_ended(kernels):
     assert not [kernel[:2] for kernel in kernels if kernel.overwritten]
 
 
+def test_no_stage_is_handed_back_while_it_is_being_read(kernels):
+    assert not [kernel[:2] for kernel in kernels if kernel.releases_early]
+
+
+@pytest.mark.parametrize(("order", "is_found"), [((0, 1, 2), True), ((0, 2, 1), False)])
+def test_the_search_finds_an_early_release(order, is_found):
+    lines = [
+        "LDSM.16.M88.4 R24, [R47+0x400]",
+        "SYNCS.ARRIVE.TRANS64.A1T0 RZ, [UR8+0x8], RZ",
+        "HMMA.16816.F32.BF16 R12, R16, R26, R12",
+    ]
+    assert releases_ahead_of_its_loads(code_of([lines[i] for i in order])) == is_found
+
+
 def test_no_multiplication_spills_in_its_main_loop(kernels):
     dense = [kernel for kernel in kernels if "mma_kernel" in kernel.name]
     assert all(kernel.in_main_loops for kernel in dense)
@@ -145,6 +183,4 @@ def test_the_search_finds_a_reuse_after_a_loop(register, is_found):
         f"PRMT {register}, R2, 0x5140, R3",
         "EXIT",
     ]
-    listing = "".join(f"  /*{16 * i:04x}*/ {line} ;\n" for i, line in enumerate(lines))
-    (code,) = sass.parse(f"code for sm_90a\nFunction : kernel\n{listing}").values()
-    assert bool(overwritten_fragments(code)) == is_found
+    assert bool(overwritten_fragments(code_of(lines))) == is_found

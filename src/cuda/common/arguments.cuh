@@ -19,6 +19,7 @@ struct Arguments {
     bool only_bias;    // Nothing else to finish, and a 16-bit output.
     bool vector_out;   // A 16-bit output whose half panels are aligned 16-byte pieces.
     bool aligned_x;
+    uint8_t zero;   // Which the compiler cannot know (mma_consumers.cuh).
     uint8_t x_rows; // In a box of the TMA, counted over all sharers.
     uint16_t pace;  // Cycles between a block's first requests for weights (tma_producers.cuh).
     tmm_cuda_schedule schedule;
@@ -32,12 +33,20 @@ struct Arguments {
     tmm_operand bias, residual;
     float activation_constants[2];
     const tmm_row_group *groups;
+    tmm_norm norm; // Read only if the schedule fuses it.
 };
 
 template <typename Element>
 TMM_DEVICE Element *element_at(const tmm_operand &operand, int batch, int row, int column) {
     return static_cast<Element *>(operand.data) + batch * operand.batch_stride +
            row * operand.row_stride + column * operand.column_stride;
+}
+
+TMM_DEVICE float warp_sum(float value) {
+#pragma unroll
+    for (int distance = 16; distance > 0; distance /= 2)
+        value += __shfl_xor_sync(~0U, value, distance);
+    return value;
 }
 
 // The slow path, for any strides: a warp copies one line of `rows` rows into a swizzled tile.

@@ -21,6 +21,7 @@ Arguments make_arguments(const Launch &launch) {
     a.aligned_x = tmm_cuda_x_is_aligned(&p);
     // Rows that no token fills are left as they are: they reach only sums that are dropped.
     a.x_rows = schedule.sharers > 1 ? schedule.tokens : std::min(a.m, schedule.tokens);
+    a.norm = p.norm;
     a.activation = p.activation;
     std::copy_n(p.activation_constants, 2, a.activation_constants);
     a.gate = p.gate == TMM_GATE_HALVES, a.interleaved = p.gate == TMM_GATE_INTERLEAVED;

@@ -6,7 +6,7 @@
 
 TMM_BEGIN_DECLS
 
-/* The problem has no norm and no group index: see tmm_cuda_prepare_x. */
+/* x is as the weight needs it, but for a norm that the schedule fuses. */
 tmm_status tmm_cuda_launch_schedule(const tmm_cuda_schedule *schedule, const tmm_problem *problem,
                                     const tmm_device_info *info, void *stream, tmm_error *err);
 

@@ -48,13 +48,6 @@ TMM_DEVICE void load_gains(float (&gains)[PIECE], const Preparation &p, int colu
     }
 }
 
-TMM_DEVICE float warp_sum(float value) {
-#pragma unroll
-    for (int distance = 16; distance > 0; distance /= 2)
-        value += __shfl_xor_sync(~0U, value, distance);
-    return value;
-}
-
 TMM_DEVICE float block_sum(float value) {
     __shared__ float parts[MOST_THREADS / 32];
     value = warp_sum(value);

@@ -67,6 +67,28 @@ TMM_DEVICE void multiply_strip(float (&sums)[COUNT], const Strip &w, const X &x,
     }
 }
 
+// A reader whose unit has been decoded whole, for a warp that has time to spare before x arrives.
+template <int STRIPS>
+struct DecodedUnit {
+    struct Unit {};
+
+    uint32_t fragments[8 * STRIPS];
+    Scales scales[STRIPS];
+
+    template <typename Reader>
+    TMM_DEVICE DecodedUnit(const Reader &reader, typename Reader::Unit &unit) {
+#pragma unroll
+        for (int i = 0; i < STRIPS; i++) scales[i] = reader.decode(fragments + 8 * i, unit, i);
+        pin(fragments);
+    }
+
+    TMM_DEVICE Scales decode(uint32_t *strip, Unit &, int index) const {
+#pragma unroll
+        for (int i = 0; i < 8; i++) strip[i] = fragments[8 * index + i];
+        return scales[index];
+    }
+};
+
 // `unit` comes from reader.load. The sums of a format with a factor still lack that.
 template <typename T, tmm_encoding ENCODING, int COUNT, typename AnyReader, typename X>
 TMM_DEVICE void multiply_unit(float (&sums)[COUNT], const AnyReader &reader,

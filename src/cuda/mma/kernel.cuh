@@ -40,6 +40,13 @@ TMM_DEVICE void multiply_chunk(float (&sums)[PANELS][TOKENS / 2], const Reader (
     for (int p = 0; p < PANELS; p++) {
         typename Reader::Unit unit;
         readers[p].load(unit, weights, chunk);
+        if constexpr (X_MAY_BE_LATE && STRIPS > 2 && PANELS == 1 &&
+                      !Traits<ENCODING>::HAS_OFFSETS) {
+            const DecodedUnit<STRIPS> decoded(readers[p], unit);
+            typename DecodedUnit<STRIPS>::Unit nothing;
+            wait_for_copies<0>(), __syncwarp();
+            return multiply_unit<T, ENCODING>(sums[p], decoded, nothing, x);
+        }
         if (p == 0 && X_MAY_BE_LATE) {
             if constexpr (STRIPS == 2) pin(unit.fragments);
             wait_for_copies<0>(), __syncwarp();

@@ -148,6 +148,21 @@ static void rectify(float *values, int count) {
     for (int i = 0; i < count; i++) values[i] = values[i] > 0.0F ? values[i] : 0.0F;
 }
 
+/* What the timings behind the network do not show: a norm in a kernel of its own, and blocks that
+ * crowd onto the first multiprocessors that a kernel of another shape frees. */
+static float added_time(const tmm_cuda_schedule *s, const tmm_problem *p,
+                        const tmm_device_info *info) {
+    const tmm_cuda_rates rates = tmm_cuda_rates_of(info);
+    const float norm = p->norm.weight.dtype && !s->fuses_norm ? rates.start : 0.0F;
+    if (!(p->flags & TMM_AFTER_ANOTHER_LAYER) || info->capability < TMM_HOPPER) return norm;
+    const tmm_cuda_layout layout = tmm_cuda_weight_layout(p);
+    const spread d = spread_of(s, p, &layout, info);
+    const float room = fminf(1.0F, fmaxf(0.0F, d.resident / d.busiest - 1.0F));
+    const float memory =
+        (float)layout.unit_bytes * (float)layout.panels * (float)layout.chunks / rates.memory;
+    return norm + room * fminf(rates.crowding, 0.5F * memory);
+}
+
 float tmm_cuda_log_time(const tmm_cuda_schedule *schedule, const tmm_problem *problem,
                         const tmm_device_info *info) {
     float features[TMM_COST_FEATURES];
@@ -160,5 +175,7 @@ float tmm_cuda_log_time(const tmm_cuda_schedule *schedule, const tmm_problem *pr
     apply_layer(second, SECOND_LAYER, first, FIRST_LAYER, second_weights);
     rectify(second, SECOND_LAYER);
     apply_layer(&correction, 1, second, SECOND_LAYER, last_weights);
-    return estimate + 0.7F * tanhf(correction); /* At most a factor of two. */
+    const float log_time = estimate + 0.7F * tanhf(correction); /* At most a factor of two. */
+    const float added = added_time(schedule, problem, info);
+    return added > 0.0F ? logf(expf(log_time) + added) : log_time;
 }

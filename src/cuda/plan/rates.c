@@ -9,7 +9,8 @@ static const tmm_cuda_rates h100 = {.memory = 3.1e6F,
                                     .wgmma = 3e-4F,
                                     .mma = 6e-4F,
                                     .latency = 0.9F,
-                                    .start = 2.0F};
+                                    .start = 2.0F,
+                                    .crowding = 1.6F};
 static const float h100_cores = 132.0F;
 static const float share_of_peak = 0.925F;
 

@@ -19,6 +19,7 @@ typedef struct tmm_cuda_rates {
     float instruction;    /* The time that it takes for a warp instruction, among many. */
     float wgmma, mma;     /* And to multiply 1024 weights by one token, with each instruction. */
     float latency, start; /* Of a request to memory, and of a kernel. */
+    float crowding;       /* What blocks that land unevenly cost a layer of a decode step. */
 } tmm_cuda_rates;
 
 tmm_cuda_rates tmm_cuda_rates_of(const tmm_device_info *info);

@@ -1,6 +1,6 @@
 #include "cuda/plan/schedule.h"
 
-enum { VECTOR_ELEMENTS = 8, BARRIER_BYTES = 8 };
+enum { VECTOR_ELEMENTS = 8, BARRIER_BYTES = 8, SWIZZLE_BYTES = 1024, SQUARES_BYTES = 128 };
 
 /* A tensor map takes byte strides below 2^40. */
 static bool is_vector_stride(int64_t stride, int64_t least) {
@@ -71,12 +71,30 @@ static int32_t lines_of(const tmm_cuda_layout *layout) {
     return tmm_traits_of(layout->encoding).chunk / TMM_LINE;
 }
 
-static tmm_block_layout ring_block(const tmm_cuda_schedule *s, const tmm_cuda_layout *layout) {
+static void place_normed_x(tmm_block_layout *block, const tmm_cuda_schedule *s,
+                           const tmm_cuda_layout *layout, int32_t m) {
+    const int32_t lines = lines_of(layout) * layout->chunks;
+    const int32_t own_lines = lines_of(layout) * (int32_t)tmm_ceil_div(layout->chunks, s->splits);
+    block->x_line_bytes = m * TMM_ROW_BYTES;
+    /* The last line is read as a whole tile. */
+    block->gains = (lines - 1) * block->x_line_bytes + s->tokens * TMM_ROW_BYTES;
+    block->squares = block->gains + own_lines * TMM_ROW_BYTES;
+    block->weights = (int32_t)tmm_round_up(block->squares + m * SQUARES_BYTES, SWIZZLE_BYTES);
+}
+
+static tmm_block_layout ring_block(const tmm_cuda_schedule *s, const tmm_cuda_layout *layout,
+                                   int64_t m) {
     const int32_t line_bytes = s->tokens * TMM_ROW_BYTES;
+    const int32_t weight_bytes = s->panels * layout->unit_bytes;
+    const int32_t x_bytes = s->fuses_norm ? 0 : lines_of(layout) * line_bytes;
     tmm_block_layout block = {
         .warps = s->slices * tmm_slice_warps(s->family, s->panels, s->tokens) + TMM_RING_PRODUCERS,
-        .stage_bytes = s->panels * layout->unit_bytes + lines_of(layout) * line_bytes};
-    const int32_t ring_bytes = s->stages * block.stage_bytes;
+        .stage_bytes = weight_bytes + x_bytes,
+        .weights = s->stages * x_bytes,
+        .x_line_bytes = line_bytes,
+        .x_ring_bytes = s->stages * x_bytes};
+    if (s->fuses_norm) place_normed_x(&block, s, layout, (int32_t)m);
+    const int32_t ring_bytes = block.weights + s->stages * weight_bytes;
     const int32_t output_bytes = /* It is staged in the ring's place. */
         (int32_t)tmm_ceil_div(s->panels, TMM_PANELS_PER_WARPGROUP) * line_bytes;
     block.ring_barriers = ring_bytes > output_bytes ? ring_bytes : output_bytes;
@@ -106,7 +124,7 @@ static tmm_block_layout mma_block(const tmm_cuda_schedule *s, const tmm_cuda_lay
 
 tmm_block_layout tmm_cuda_block_layout(const tmm_cuda_schedule *s, const tmm_cuda_layout *layout,
                                        int64_t m) {
-    return s->family == TMM_FAMILY_MMA ? mma_block(s, layout, m) : ring_block(s, layout);
+    return s->family == TMM_FAMILY_MMA ? mma_block(s, layout, m) : ring_block(s, layout, m);
 }
 
 int32_t tmm_cuda_resident_blocks(const tmm_cuda_schedule *s, const tmm_cuda_layout *layout,

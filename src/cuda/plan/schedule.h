@@ -42,7 +42,9 @@ enum {
 /* Scaled spans need a second set of sums, which short ones would spend all their time on. */
 TMM_CONSTANT int32_t tmm_most_tokens(tmm_cuda_family family, tmm_encoding encoding) {
     if (family == TMM_FAMILY_MMA) return 32;
-    return family == TMM_FAMILY_WGMMA && tmm_traits_of(encoding).span % 128 == 0 ? 128 : 64;
+    const int32_t span = tmm_traits_of(encoding).span;
+    if (family == TMM_FAMILY_WGMMA) return span % 128 == 0 ? 128 : 64;
+    return span == TMM_STRIP ? 32 : 64;
 }
 
 /* A thread's registers decide how many blocks share a multiprocessor. Too few are far worse than
@@ -53,15 +55,15 @@ TMM_CONSTANT int32_t tmm_registers(tmm_cuda_family family, tmm_encoding encoding
     const bool deep = traits.chunk > TMM_LINE;
     if (family == TMM_FAMILY_MMA) {
         if (tokens > 16 || (deep && tokens > 8 && panels > 1)) return 128;
-        if (deep) return panels > 1 || tokens > 8 || traits.offsets ? 96 : 72;
+        if (deep) return panels > 1 || tokens > 8 || traits.span == TMM_STRIP ? 96 : 80;
         if (traits.trailer_bytes) return 96;
         return tokens > 8 && (panels > 1 || encoding == TMM_ENCODING_PLAIN) ? 80 : 64;
     }
     if (tokens > 64) return traits.span ? 168 : 128;
-    if (tokens > 32) return family != TMM_FAMILY_WGMMA || (deep && traits.span) ? 128 : 96;
-    if (tokens > 16) return 96;
+    if (tokens > 32) return family != TMM_FAMILY_WGMMA || traits.span ? 128 : 96;
+    if (tokens > 16) return family != TMM_FAMILY_WGMMA && traits.span == TMM_STRIP ? 128 : 96;
     if (traits.offsets) return 80;
-    if (family != TMM_FAMILY_WGMMA && traits.trailer_bytes && !deep) return 72;
+    if (family != TMM_FAMILY_WGMMA && traits.trailer_bytes && !deep) return traits.span ? 72 : 64;
     if (traits.span && traits.span < 128) return 72;
     return traits.span && family == TMM_FAMILY_WGMMA && tokens > 8 ? 64 : 56;
 }
@@ -79,6 +81,7 @@ typedef struct tmm_cuda_schedule {
     int32_t slices;         /* Sets of warps in a block, which take its chunks in turn. */
     int32_t sharers; /* wgmma: blocks of a cluster, with different rows, that fetch x once. */
     int32_t stages;  /* Chunks in a ring. mma has a ring for each slice. */
+    bool fuses_norm; /* x then lies beside the ring (ring/normed_x.cuh). */
 } tmm_cuda_schedule;
 
 /* A ring's slice has a warp for each panel. wgmma and the staged store need whole warpgroups. */
@@ -90,6 +93,9 @@ TMM_CONSTANT int32_t tmm_slice_warps(tmm_cuda_family family, int32_t panels, int
 typedef struct tmm_block_layout {
     int32_t warps;
     int32_t stage_bytes;
+    int32_t weights;                    /* A shared ring has all its stages of x first. */
+    int32_t x_line_bytes, x_ring_bytes; /* The second is 0 with a fused norm. */
+    int32_t gains, squares;             /* For a fused norm. */
     int32_t ring_barriers;
     int32_t mailbox_barriers, mailboxes;
     int32_t shared_bytes;

@@ -1,5 +1,7 @@
 #include "cuda/plan/tactic.h"
 
+enum { MOST_NORMED_TOKENS = 4, MOST_NORMED_VALUES = 16384 };
+
 static int32_t smaller(int64_t a, int64_t b) { return (int32_t)(a < b ? a : b); }
 
 static bool can_fetch(const tmm_cuda_tactic *t, const tmm_problem *p, const tmm_device_info *info) {
@@ -60,6 +62,24 @@ static void choose_stages(tmm_cuda_schedule *s, const tmm_cuda_layout *layout, i
     s->stages = stages > least ? stages : least;
 }
 
+/* A fused norm sums its squares in an order that depends on the block, so it is not invariant. */
+static bool is_fusable(const tmm_problem *p) {
+    const tmm_operand *gains = &p->norm.weight;
+    return gains->dtype == p->x.dtype && gains->column_stride == 1 &&
+           (uintptr_t)gains->data % 16 == 0 && !(p->flags & TMM_BATCH_INVARIANT) &&
+           !(p->packed.flags & TMM_HAS_GROUP_INDEX) && p->m <= MOST_NORMED_TOKENS &&
+           p->m * p->k <= MOST_NORMED_VALUES && tmm_cuda_x_is_aligned(p);
+}
+
+static bool can_fuse_norm(tmm_cuda_schedule s, const tmm_problem *p, const tmm_cuda_layout *layout,
+                          const tmm_device_info *info) {
+    if ((s.family != TMM_FAMILY_TMA && s.family != TMM_FAMILY_ASYNC) || !is_fusable(p))
+        return false;
+    s.fuses_norm = true;
+    s.stages = fewest_stages(&s, layout);
+    return tmm_cuda_resident_blocks(&s, layout, p->m, info) > 0;
+}
+
 bool tmm_cuda_schedule_tactic(tmm_cuda_schedule *s, const tmm_cuda_tactic *t, const tmm_problem *p,
                               const tmm_device_info *info) {
     if (!can_fetch(t, p, info)) return false;
@@ -79,6 +99,7 @@ bool tmm_cuda_schedule_tactic(tmm_cuda_schedule *s, const tmm_cuda_tactic *t, co
         *s = for_any_strides(*s);
     if (s->tokens >= TMM_WIDE_TOKENS && tmm_cuda_x_access(p) == TMM_ACCESS_ROWS)
         s->sharers = t->sharers;
+    s->fuses_norm = can_fuse_norm(*s, p, &layout, info);
     choose_stages(s, &layout, p->m, t->per_core, info);
     return true;
 }

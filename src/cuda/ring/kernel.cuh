@@ -16,6 +16,7 @@
 #include "cuda/common/mailbox.cuh"
 #include "cuda/common/panel_reader.cuh"
 #include "cuda/ring/async_producers.cuh"
+#include "cuda/ring/normed_x.cuh"
 #include "cuda/ring/staged_store.cuh"
 #include "cuda/ring/tensor_maps.cuh"
 #include "cuda/ring/tma_producers.cuh"
@@ -37,17 +38,18 @@ TMM_DEVICE void run_ring(const Arguments &a, const CUtensorMap &x_map,
     const Tile tile(a, a.schedule.panels, TOKENS, BlockRing::WIDE);
     if (BlockRing::WIDE && tile.tokens <= 0) return;
     BlockRing ring(a, shared);
+    const bool fuses_norm = BlockRing::fuses_norm(a);
     const WeightSource<ENCODING> weights{a, tile, weight_map};
 
     if (warp == consumers) {
         if (by_tma) request_first_weights(weights, ring);
     } else if (warp > consumers) {
-        if (by_tma && a.x_access == TMM_ACCESS_ROWS) prefetch_map(x_map);
+        if (by_tma && a.x_access == TMM_ACCESS_ROWS && !fuses_norm) prefetch_map(x_map);
     } else if (elect_one()) { // A warp initialises one barrier at a time, so they share the work.
 #pragma unroll 1
         for (int s = warp; s < ring.stages; s += consumers) {
             if (s > 0 || !by_tma)
-                init_barrier(ring.full(s), TMM_RING_PRODUCERS * (by_tma ? 1 : 32));
+                init_barrier(ring.full(s), BlockRing::producers(a) * (by_tma ? 1 : 32));
             init_barrier(ring.empty(s), slice_warps * Walk<BlockRing>::arrivals_a_warp(a));
         }
         publish_barriers();
@@ -55,6 +57,10 @@ TMM_DEVICE void run_ring(const Arguments &a, const CUtensorMap &x_map,
     __syncthreads();
     if (warp == consumers)
         return by_tma ? produce_weights(weights, ring) : copy_weights(a, tile, ring);
+    if (warp > consumers && fuses_norm) {
+        if (in_cluster(a)) cluster_arrive(), cluster_wait();
+        return;
+    }
     if (warp > consumers) return by_tma ? produce_x(a, tile, x_map, ring) : copy_x(a, tile, ring);
 
     const int slice =
@@ -80,9 +86,13 @@ TMM_DEVICE void run_ring(const Arguments &a, const CUtensorMap &x_map,
     PanelReader<T, ENCODING> reader;
     constexpr bool OPENS_EARLY = BlockRing::LINES > 1;
     if (OPENS_EARLY) reader.open(a, tile, a.schedule.panels, panel, row_info);
+    const NormedX<T, ENCODING> normed{a, tile, shared, 32 * consumers};
+    if (fuses_norm) normed.prefetch_gains();
     if (in_cluster(a)) cluster_wait();
     wait_for_previous_kernel();
+    if (fuses_norm) normed.request();
     epilogue.load_terms(a);
+    if (fuses_norm) normed.finish();
     const Walk<BlockRing> walk(a, tile, ring, slice);
 
     float sums[TOKENS / 2] = {};
@@ -117,7 +127,8 @@ tmm_status start_ring(const Launch &launch) {
     CUtensorMap x_map = {}, weight_map = {};
     if (launch.schedule.family != TMM_FAMILY_ASYNC) {
         a.pace = pace_of(a, launch.layout.unit_bytes, launch.info.cores);
-        if (a.x_access == TMM_ACCESS_ROWS) TMM_TRY(map_x(x_map, a, launch));
+        if (a.x_access == TMM_ACCESS_ROWS && !a.schedule.fuses_norm)
+            TMM_TRY(map_x(x_map, a, launch));
         if (launch.layout.encoding == TMM_ENCODING_PLAIN)
             TMM_TRY(map_weight(weight_map, a, launch));
     }

@@ -12,17 +12,27 @@ __global__ void __maxnreg__(tmm_registers(TMM_FAMILY_TMA, ENCODING, 1, TOKENS))
     ring_mma_kernel(const __grid_constant__ Arguments a, const __grid_constant__ CUtensorMap x_map,
                     const __grid_constant__ CUtensorMap weight_map) {
     run_ring<T, ENCODING, TOKENS, false>(
-        a, x_map, weight_map, [](auto &sums, auto walk, int /*panel*/, auto open_reader) {
+        a, x_map, weight_map, [&](auto &sums, auto walk, int /*panel*/, auto open_reader) {
+            using BlockRing = decltype(walk.ring);
             const auto &reader = open_reader();
-            const uint32_t place = kept_in_register(place_in_x());
+            const int line_bytes =
+                BlockRing::MAY_FUSE_NORM ? a.block.x_line_bytes : BlockRing::LINE_BYTES;
+            const int chunk_bytes = BlockRing::LINES * line_bytes;
+            SharedX x = {BlockRing::fuses_norm(a)
+                             ? shared_address(walk.ring.shared) + walk.chunk() * chunk_bytes
+                             : shared_address(walk.ring.x()),
+                         line_bytes, kept_in_register(place_in_x())};
 #pragma unroll 1
             while (walk.chunks_left > 0) {
                 typename Reader<T, ENCODING>::Unit unit;
                 walk.load(reader, unit);
-                multiply_unit<T, ENCODING>(
-                    sums, reader, unit,
-                    SharedX{shared_address(walk.ring.x()), walk.ring.LINE_BYTES, place});
-                walk.hand_back(walk.advance());
+                multiply_unit<T, ENCODING>(sums, reader, unit, x);
+                // An arrival can overtake the loads before it, so it is made to depend on them.
+                auto stage = walk.advance();
+                stage.barrier += __float_as_uint(sums[TOKENS / 2 - 1]) & a.zero;
+                walk.hand_back(stage);
+                x.address += walk.slices * chunk_bytes;
+                if (walk.ring.stage < walk.slices) x.address -= a.block.x_ring_bytes;
             }
         });
 }

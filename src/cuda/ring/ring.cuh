@@ -15,8 +15,9 @@ struct Ring {
     static constexpr int TOKENS = TILE_TOKENS, LINES = Traits<ENCODING>::LINES;
     static constexpr int LINE_BYTES = TOKENS * TMM_ROW_BYTES, X_BYTES = LINES * LINE_BYTES;
     static constexpr bool WIDE = TOKENS >= TMM_WIDE_TOKENS;
+    static constexpr bool MAY_FUSE_NORM = !WGMMA && TOKENS == TMM_GROUP;
 
-    char *shared;
+    char *shared, *first_weights;
     uint32_t barriers;
     int stages, weight_bytes;
     int stage = 0;
@@ -24,6 +25,7 @@ struct Ring {
 
     TMM_DEVICE Ring(const Arguments &a, char *memory)
         : shared(memory),
+          first_weights(memory + (MAY_FUSE_NORM ? a.block.weights : a.schedule.stages * X_BYTES)),
           barriers(shared_address(memory + a.block.ring_barriers)),
           stages(a.schedule.stages),
           weight_bytes(a.schedule.panels * unit_bytes<ENCODING>(a.matrix)) {}
@@ -34,10 +36,17 @@ struct Ring {
         return MAY_SHARE_X ? a.schedule.sharers : 1;
     }
 
+    static TMM_DEVICE bool fuses_norm(const Arguments &a) {
+        return MAY_FUSE_NORM && a.schedule.fuses_norm;
+    }
+    static TMM_DEVICE int producers(const Arguments &a) {
+        return TMM_RING_PRODUCERS - fuses_norm(a);
+    }
+
     TMM_DEVICE uint32_t full(int s) const { return barriers + 16 * s; }
     TMM_DEVICE uint32_t empty(int s) const { return barriers + 16 * s + 8; }
     TMM_DEVICE char *x() const { return shared + stage * X_BYTES; }
-    TMM_DEVICE char *weights() const { return shared + stages * X_BYTES + stage * weight_bytes; }
+    TMM_DEVICE char *weights() const { return first_weights + stage * weight_bytes; }
     TMM_DEVICE void wait_until_full() const { wait_for_phase(full(stage), parity); }
     TMM_DEVICE void wait_until_empty() const { wait_for_phase(empty(stage), parity ^ 1); }
 
@@ -84,10 +93,12 @@ struct Walk {
         last_refilled = lane > 0 && lane < sharers ? ring.stages : INT_MAX;
     }
 
+    TMM_DEVICE int chunk() const { return end_chunk - chunks_left; }
+
     template <typename Reader>
     TMM_DEVICE void load(const Reader &reader, typename Reader::Unit &unit) const {
         ring.wait_until_full();
-        reader.load(unit, ring.weights(), end_chunk - chunks_left);
+        reader.load(unit, ring.weights(), chunk());
     }
 
     // Moves on to the next stage. The one that it leaves is still the warp's, until hand_back.

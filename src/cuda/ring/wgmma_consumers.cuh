@@ -99,8 +99,8 @@ template <typename T, int SUMS, typename Ring, typename Reader>
 TMM_DEVICE void consume_strips(float (&sums)[SUMS], Walk<Ring> walk, const Reader &reader) {
     using Format = Traits<Ring::ENCODING>;
     constexpr int SPAN = Format::SPAN_STRIPS, LAST = Format::STRIPS - 1;
-    constexpr bool LOOKS_AHEAD =
-        Ring::WIDE && (SPAN == 0 || Ring::TOKENS <= 64); // As registers allow.
+    constexpr bool SHORT_OF_REGISTERS = SPAN > 0 && Ring::TOKENS > 64;
+    constexpr bool LOOKS_AHEAD = Ring::WIDE && !SHORT_OF_REGISTERS;
     typename Reader::Unit unit;
     Strip w[2];
     Scales decoded;
@@ -134,6 +134,10 @@ TMM_DEVICE void consume_strips(float (&sums)[SUMS], Walk<Ring> walk, const Reade
             if (strip == LAST) left = walk.advance();
             const bool goes_on = strip < LAST || (LOOKS_AHEAD && walk.chunks_left > 0);
             if (strip == LAST && goes_on) walk.load(reader, unit);
+            // The compiler drops what each load does not need, so this keeps only half a unit at
+            // hand.
+            if (SHORT_OF_REGISTERS && strip < LAST && (strip + 1) * Format::BODY_BYTES % 2048 == 0)
+                reader.load(unit, walk.ring.weights(), walk.chunk());
             if (SPAN != 1) wgmma_wait<1>(); // Frees the other set of registers.
             if (SPAN == 0 && LOOKS_AHEAD && strip == 0) walk.template hand_back<true>(left);
             if (goes_on) decode((strip + 1) % Format::STRIPS);

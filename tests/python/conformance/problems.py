@@ -62,7 +62,7 @@ def in_groups(name, values, source):
         codes = numbers.abs() + numbers.abs().clamp(max=2) + 8 * (numbers < 0)  # As e2m1.
         dtype = torch.float8_e8m0fnu if format == "mxfp4" else torch.float8_e4m3fn
         parts = {"scale": scale.to(dtype)}
-    return Weight(thinmm.pack(two_to_a_byte(codes), format, k=k, **parts), exact)
+    return Weight(thinmm.pack(two_to_a_byte(codes), format, k=k or None, **parts), exact)
 
 
 def in_format(format, values, source):
