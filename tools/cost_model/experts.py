@@ -87,7 +87,7 @@ def tactics(case: tuple[int, ...]) -> Iterator[tuple[int, ...]]:
     ):
         if team * slices <= 8:
             group = min(likely, 8 if panels == 1 else 32)
-            yield panels, team, slices, 8 // team // slices, group, blocks, room, 3, adds
+            yield panels, team, slices, 8 // team // slices, group, blocks, room, 8, adds
 
 
 def trials_of(case: tuple[int, ...], count: int) -> set[tuple[int, ...]]:

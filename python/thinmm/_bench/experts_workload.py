@@ -156,7 +156,7 @@ class ExpertBatch:
         self.ids = list(ids.int().contiguous())
         # A graph gives back its last call's result, and the CPU's timer its first's.
         self.checked_ids = self.ids[-1 if machine.device == "cuda" else 0]
-        self.expected = functools.cache(functools.partial(Expected, self))
+        self._expected: dict[str, Expected] = {}
 
     def contender(
         self,
@@ -169,7 +169,11 @@ class ExpertBatch:
         """`run` takes one of the copies of its weights, and the ids."""
         turns = [(copies[index % len(copies)], ids) for index, ids in enumerate(self.ids)]
         values = "plain" if format in ("tiled", "lossless") else format
-        return Contender(lambda turn: run(*turn), Copies(turns), self.expected(values), rounds_once)
+        if values not in self._expected:
+            self._expected[values] = Expected(self, values)
+        return Contender(
+            lambda turn: run(*turn), Copies(turns), self._expected[values], rounds_once
+        )
 
     def thinmm(self, mode: str) -> Contender:
         layer, (up_bias, down_bias) = self.workload.layer, self.workload.biases

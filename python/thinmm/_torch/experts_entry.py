@@ -66,7 +66,7 @@ def experts(given: ExpertsCall) -> Any:
     if not _suit_an_op([given.activation, given.gate, given.tactic], switches):
         _core.check_experts_options(*given)
     constants = constants_of(given.activation, given.activation_constants)
-    fields = [
+    fields: list[Any] = [
         *[_as_tensor(array) for array in given[:8]], None, as_dtype(given.out_dtype),
         given.activation, [float(constant) for constant in constants] or None, given.gate,
         *[bool(switch) for switch in switches], given.tactic,

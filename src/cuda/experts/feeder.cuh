@@ -12,23 +12,30 @@ namespace tmm {
 template <tmm_encoding ENCODING, int PANELS>
 struct UnitSource {
     static constexpr int INFO_BYTES = TMM_PANEL * tmm_traits_of(ENCODING).row_bytes;
-    static constexpr int LANE_BYTES = 16; // From one lane's first target to the next's.
+    // A trailer moves units off the 128-byte lines of memory. The lanes then start that much before
+    // their first unit, so that eight of them always copy one line, and no sector is asked for
+    // twice.
+    static constexpr int MOST_BYTES = PANELS * Traits<ENCODING>::MOST_UNIT_BYTES;
+    static constexpr int MOST_SKEW = tmm_traits_of(ENCODING).trailer_bytes ? 128 - 16 : 0;
 
     const char *piece;
-    int bytes_left = 0; // From the lane's first piece to the end of the panels that exist.
+    int place;          // Of the lane's first piece, from the first unit on. It may be negative.
+    int bytes_left = 0; // From there to the end of the panels that exist.
 
     // The item's row information comes with its first units.
     TMM_DEVICE void open(const StreamArguments &a, uint32_t expert, int panel, int chunk,
                          uint32_t target, bool with_info) {
         const PackedWeight weight = {&a.matrix, expert * a.expert_bytes};
-        const int unit = unit_bytes<ENCODING>(a.matrix), place = 16 * lane_index();
+        const int unit = unit_bytes<ENCODING>(a.matrix), own = 16 * lane_index();
         const int panels = min(PANELS, a.panels - panel);
-        piece = weight.units() + (uint64_t{static_cast<uint32_t>(chunk)} * a.chunk_bytes +
-                                  static_cast<uint32_t>(panel * unit + place));
-        bytes_left = panels * unit - place;
+        const uint64_t offset = uint64_t{static_cast<uint32_t>(chunk)} * a.chunk_bytes +
+                                static_cast<uint32_t>(panel * unit);
+        place = own - static_cast<int>(offset & MOST_SKEW);
+        piece = weight.units() + offset + place;
+        bytes_left = panels > 0 ? panels * unit - place : 0;
         if (INFO_BYTES == 0 || !with_info) return;
-        copy_or_clear_16(place < panels * INFO_BYTES, target + PANELS * unit,
-                         weight.row_info() + static_cast<uint32_t>(panel * INFO_BYTES + place),
+        copy_or_clear_16(own < panels * INFO_BYTES, target + PANELS * unit + own,
+                         weight.row_info() + static_cast<uint32_t>(panel * INFO_BYTES + own),
                          false);
     }
 
@@ -36,8 +43,9 @@ struct UnitSource {
 
     TMM_DEVICE void fetch(const StreamArguments &, uint32_t target, int /*k*/) const {
 #pragma unroll
-        for (int i = 0; i < PANELS * Traits<ENCODING>::MOST_UNIT_BYTES; i += 32 * 16)
-            copy_or_clear_16(i < bytes_left, target + i, piece + i, false);
+        for (int i = 0; i < MOST_BYTES + MOST_SKEW; i += 32 * 16)
+            copy_or_clear_16((i < bytes_left) & (i > 0 || place >= 0), target + place + i,
+                             piece + i, false);
     }
 
     TMM_DEVICE void advance(const StreamArguments &a, uint32_t chunks) {
@@ -56,7 +64,7 @@ TMM_DEVICE void copy_row_piece(bool wanted, uint32_t shared, const void *global,
 
 template <int PANELS>
 struct UnitSource<TMM_ENCODING_PLAIN, PANELS> {
-    static constexpr int LANE_BYTES = 0, ROWS = PANELS * TMM_HALF_PANEL;
+    static constexpr int ROWS = PANELS * TMM_HALF_PANEL;
     static constexpr bool ANY_STRIDES = PANELS > 1;
 
     const uint16_t *first_row;
@@ -129,14 +137,13 @@ struct UnitSource<TMM_ENCODING_PLAIN, PANELS> {
 // instruction of a step counts.
 template <tmm_encoding ENCODING, int PANELS>
 struct Feeder {
-    using Units = UnitSource<ENCODING, PANELS>;
     static constexpr int CHUNK = Traits<ENCODING>::CHUNK, PIECES = CHUNK / 8;
 
     const StreamArguments &a;
     const Crew &crew;
     const Groups &found;
     Item next;
-    Units units;
+    UnitSource<ENCODING, PANELS> units;
     int steps_left = 0, release_at = INT_MIN;
     int k;                       // Of the lane's piece of x.
     const char *x_piece;         // In the lane's first row of x. Most have no other.
@@ -146,7 +153,7 @@ struct Feeder {
     TMM_DEVICE Feeder(const StreamArguments &arguments, const Crew &own, const Groups &groups)
         : a(arguments), crew(own), found(groups), next(own.first) {
         const int piece = lane_index() % PIECES;
-        units_target = own_part(a, crew) + Units::LANE_BYTES * lane_index();
+        units_target = own_part(a, crew);
         x_target = piece / 8 * crew.shape.tokens * TMM_ROW_BYTES + swizzled(own_token(), piece % 8);
     }
 

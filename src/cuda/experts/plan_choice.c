@@ -4,7 +4,7 @@
 
 #include "cuda/experts/cost.h"
 
-enum { WARPS = 8, LEAD = 3, REMEMBERED = 8 };
+enum { WARPS = 8, LEAD = 8, REMEMBERED = 8 };
 
 /* What a plan asks of a multiprocessor. Each has one best way to arrange its warps. */
 typedef struct footprint {

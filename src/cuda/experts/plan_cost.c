@@ -3,7 +3,7 @@
 
 #include "cuda/experts/cost.h"
 
-enum { SCHEDULERS = 4, REGISTERS_A_CORE = 65536, RESERVED_SHARED_BYTES = 1024 };
+enum { SCHEDULERS = 4, LINE_BYTES = 128, REGISTERS_A_CORE = 65536, RESERVED_SHARED_BYTES = 1024 };
 
 /* tools/cost_model/experts.py, which fits the constants to an H100's timings, makes them variable.
  */
@@ -120,7 +120,8 @@ static float cost_of_groups(const tmm_stream_plan *plan, const tmm_stream_reques
            memory *
                (costs.for_a_block * blocks / cores + (crews->slices > 1 ? costs.for_slices : 0) +
                 (plan->warp_panels > 1 ? costs.for_two_panels : 0) +
-                costs.for_a_team * (float)crews->team_shift);
+                costs.for_a_team * (float)crews->team_shift +
+                (r->unit_bytes % LINE_BYTES ? costs.shared_line / run_bytes : 0));
 }
 
 float tmm_stream_cost(const tmm_stream_plan *plan, const tmm_stream_request *r,

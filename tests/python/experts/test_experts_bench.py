@@ -1,6 +1,8 @@
 """`thinmm bench` with routed experts."""
 
+import gc
 import json
+import weakref
 from pathlib import Path
 
 import pytest
@@ -88,6 +90,21 @@ def test_each_mode_is_checked_and_timed_beside_its_floor_and_twin(bench, device)
     assert one["experts_hit"] == 2 < six["experts_hit"] <= 8
     if device == "cpu":
         assert one["floor_us"]["default"] == round(2 * 3 * 128 * 96 * 2 / 1e4, 3)
+
+
+def test_a_layers_weights_are_freed_without_the_garbage_collector(bench, monkeypatch):
+    alive, make = weakref.WeakSet(), experts_workload.ExpertWorkload.__init__
+    monkeypatch.setattr(
+        experts_workload.ExpertWorkload,
+        "__init__",
+        lambda self, *rest: alive.add(self) or make(self, *rest),
+    )
+    gc.disable()
+    try:
+        assert bench("--device", "cpu", "--m", "1", "--modes", "int4")[0] == 0
+        assert not alive
+    finally:
+        gc.enable()
 
 
 def test_skewed_routing_and_rivals(bench):
