@@ -7,27 +7,15 @@
 #include <float.h>
 
 #include "cpu/decoder/decoder.h"
-#include "cpu/decoder/spans.h"
+#include "cpu/decoder/softmax.h"
 #include "cpu/machine.h"
 #include "cpu/threads/threads.h"
 
-#define INLINE static inline __attribute__((always_inline))
-
 enum {
-    LANES = 8,
-    BLOCK = 16,             /* Tokens that are widened together. */
     SHORTEST_SPLIT = 128,   /* Tokens that repay preparing the queries again. */
     ENOUGH_TASKS = 64,      /* For the threads of a large processor. */
     WORK_PER_THREAD = 16384 /* Multiplications that repay waking one. */
 };
-
-typedef float vector __attribute__((vector_size(LANES * sizeof(float)), aligned(4), may_alias));
-
-/* One query head's softmax over one split: its sums are relative to the highest score. */
-typedef struct partial {
-    float highest, total;
-    float *query, *sums; /* head_dim each. */
-} partial;
 
 typedef struct job {
     const tmm_attend_problem *problem;
@@ -37,6 +25,8 @@ typedef struct job {
     partial *partials; /* [batch, heads, splits] */
     float *floats;     /* What those point to. */
 } job;
+
+static int32_t capacity_of(const job *work) { return (int32_t)max64(1, work->cache.capacity); }
 
 static int32_t most_splits(tmm_head_shape shape) {
     return (int32_t)ceil_div(ENOUGH_TASKS, (int64_t)shape.batch * shape.kv_heads);
@@ -79,42 +69,14 @@ static void prepare_head(uint16_t *rounded, const tmm_attend_problem *p, const t
     store_floats(&target, 0, values, width);
 }
 
-INLINE void widen_block(float *wide, const uint16_t *values, int64_t count, tmm_dtype dtype) {
-    for (int64_t i = 0; dtype == TMM_BF16 && i < count; i++) wide[i] = widen_bf16(values[i]);
-    for (int64_t i = 0; dtype != TMM_BF16 && i < count; i++) wide[i] = widen_f16(values[i]);
-}
-
-INLINE float dot(const float *a, const float *b, int32_t width) {
-    vector s = {0};
-    for (int32_t i = 0; i < width; i += LANES) {
-        s += *(const vector *)(a + i) * *(const vector *)(b + i);
-    }
-    return ((s[0] + s[4]) + (s[2] + s[6])) + ((s[1] + s[5]) + (s[3] + s[7]));
-}
-
-INLINE void add_block(partial *head, const tmm_attend_problem *p, const float *keys,
-                      const float *values, int32_t count) {
-    const int32_t width = p->shape.head_dim;
-    float shares[BLOCK], highest = head->highest;
-    for (int32_t t = 0; t < count; t++) shares[t] = dot(head->query, keys + t * width, width);
-    scale_and_cap(shares, count, p->scale, p->cap);
-    for (int32_t t = 0; t < count; t++) highest = shares[t] > highest ? shares[t] : highest;
-    const float fading = expf(head->highest - highest);
-    head->highest = highest;
-    head->total *= fading;
-    for (int32_t t = 0; t < count; t++) head->total += shares[t] = expf(shares[t] - highest);
-    for (int32_t i = 0; i < width; i += LANES) {
-        vector sum = *(vector *)(head->sums + i) * fading;
-        for (int32_t t = 0; t < count; t++) {
-            sum += *(const vector *)(values + t * width + i) * shares[t];
-        }
-        *(vector *)(head->sums + i) = sum;
-    }
+/* The processor's own prefetching does not reach across the work on a block. */
+INLINE void prefetch_tokens(const uint16_t *first, int64_t count, int64_t width) {
+    for (int64_t i = 0; i < count * width; i += 32) __builtin_prefetch(first + i);
 }
 
 INLINE void run_task(const job *work, int64_t task) {
     const tmm_attend_problem *p = work->problem;
-    const int32_t width = p->shape.head_dim, capacity = (int32_t)work->cache.capacity;
+    const int32_t width = p->shape.head_dim, capacity = capacity_of(work);
     const int64_t split = task % work->splits, key_head = task / work->splits;
     const int64_t row = key_head / p->shape.kv_heads, own_head = key_head % p->shape.kv_heads;
     const tmm_context context = tmm_context_of(p, (int32_t)row, capacity);
@@ -129,7 +91,7 @@ INLINE void run_task(const job *work, int64_t task) {
         float *query = work->floats + 2 * index * width;
         uint16_t rounded[SPAN];
         prepare_head(rounded, p, &p->q, row, own_head * work->group + i, &p->q_norm, &turn);
-        widen_block(query, rounded, width, p->q.dtype);
+        widen_all(query, rounded, width, p->q.dtype);
         memset(query + width, 0, sizeof(float) * width);
         work->partials[index] = (partial){-FLT_MAX, 0, query, query + width};
     }
@@ -144,9 +106,12 @@ INLINE void run_task(const job *work, int64_t task) {
     for (int64_t token = seen * split / work->splits; token < end;) {
         const int64_t slot = (context.first_slot + token) % capacity;
         const int32_t count = (int32_t)min64(min64(BLOCK, end - token), capacity - slot);
-        float wide_keys[BLOCK * SPAN], wide_values[BLOCK * SPAN];
-        widen_block(wide_keys, keys + slot * width, count * width, p->q.dtype);
-        widen_block(wide_values, values + slot * width, count * width, p->q.dtype);
+        _Alignas(64) float wide_keys[BLOCK * SPAN], wide_values[BLOCK * SPAN];
+        widen_block(wide_keys, keys + slot * width, count, width, p->q.dtype);
+        widen_block(wide_values, values + slot * width, count, width, p->q.dtype);
+        const int64_t next = slot + count, coming = min64(BLOCK, capacity - next);
+        prefetch_tokens(keys + next * width, coming, width);
+        prefetch_tokens(values + next * width, coming, width);
         for (int64_t i = 0; i < work->group; i++) {
             add_block(&work->partials[first_partial + i * work->splits], p, wide_keys, wide_values,
                       count);
@@ -198,7 +163,7 @@ tmm_status tmm_cpu_attend(const tmm_attend_problem *problem, const tmm_device_in
                 .partials = problem->workspace};
     int64_t longest = 1; /* Of the contexts. */
     for (int32_t row = 0; row < shape.batch; row++) {
-        longest = max64(longest, tmm_context_of(problem, row, (int32_t)work.cache.capacity).count);
+        longest = max64(longest, tmm_context_of(problem, row, capacity_of(&work)).count);
     }
     work.splits = (int32_t)max64(1, min64(most_splits(shape), ceil_div(longest, SHORTEST_SPLIT)));
     const int64_t heads = (int64_t)shape.batch * shape.heads;

@@ -16,8 +16,9 @@ namespace {
 
 constexpr int WARPS = TILE_HEADS, THREADS = 32 * WARPS;
 constexpr int PASS = WARPS * TILE_TOKENS; // Tokens that a block holds in registers.
-constexpr int PASSES_AHEAD = 2;           // Those that it has asked L2 for.
-constexpr int LONGEST_UNSPLIT = 4 * PASS; // More passes take longer than merging splits.
+constexpr int LONGEST_UNSPLIT = 2 * PASS; // More passes take longer than merging splits.
+// With fewer, blocks that start early crowd onto the multiprocessors that were free first.
+constexpr int BLOCKS_PER_CORE = 2;
 constexpr int MERGED_AT_ONCE = 16, MOST_SPLITS = 2 * MERGED_AT_ONCE;
 constexpr int COUNTERS = 1024; // At the start of the workspace; zero between launches.
 
@@ -31,7 +32,7 @@ struct Teams {
         size = std::min(group, TILE_HEADS);
         per_key_head = (group + size - 1) / size;
         const int64_t count = int64_t{shape.batch} * shape.kv_heads * per_key_head;
-        splits = std::clamp<int64_t>(std::min(info.cores, COUNTERS) / count, 1, MOST_SPLITS);
+        splits = std::clamp<int64_t>(std::min(BLOCKS_PER_CORE * info.cores, COUNTERS) / count, 1, MOST_SPLITS);
     }
 };
 
@@ -49,7 +50,7 @@ TMM_DEVICE bool is_last_to_finish(unsigned *counter, int splits) {
 }
 
 template <typename T, int D>
-__global__ void __launch_bounds__(THREADS, D <= 128 ? 2 : 1)
+__global__ void __launch_bounds__(THREADS, D <= 128 ? BLOCKS_PER_CORE : 1)
     attend_kernel(const __grid_constant__ tmm_attend_problem p, const Teams teams) {
     extern __shared__ uint4 shared_memory[];
     auto &fresh = *reinterpret_cast<NewHeads<T, D> *>(shared_memory);
@@ -93,8 +94,7 @@ __global__ void __launch_bounds__(THREADS, D <= 128 ? 2 : 1)
     int first = warp * TILE_TOKENS;
     if (first < past.count) softmax.load_keys(past, first), softmax.load_values(past, first);
     rotation.turn_to(p, context.position); // After the branches below, ptxas would delay it.
-#pragma unroll 1
-    for (int i = 1; i <= PASSES_AHEAD; i++) past.prefetch_tile(first + i * PASS);
+    if (!is_split) past.prefetch_tile(first + PASS); // Many blocks that do so slow each other.
 
     // The first split has the new token. Its work goes to the last warps, which have fewer tiles.
     const int head_of_new_token = split == 0 ? WARPS - 1 - warp : heads;
@@ -127,9 +127,7 @@ __global__ void __launch_bounds__(THREADS, D <= 128 ? 2 : 1)
         softmax.find_scores(scores, fresh.queries[0]);
         if (has_more) softmax.load_keys(past, first + PASS);
         softmax.add_values(scores, past.count - first, scale, cap);
-        if (!has_more) continue;
-        softmax.load_values(past, first + PASS);
-        if (PASSES_AHEAD) past.prefetch_tile(first + (PASSES_AHEAD + 1) * PASS);
+        if (has_more) softmax.load_values(past, first + PASS);
     }
     store_partials(partials + warp * teams.size, heads, softmax);
     __syncthreads();

@@ -10,13 +10,13 @@
 namespace tmm {
 namespace {
 
-constexpr int THREADS = 512, EACH = 8, TILE = THREADS * EACH;
+constexpr int MOST_THREADS = 512, EACH = 8;
 
 template <typename T>
 TMM_DEVICE void load_tile(T (&values)[EACH], const T *row, bool wanted, int first, int width) {
 #pragma unroll
     for (int i = 0; i < EACH; i++) {
-        const int column = first + i * THREADS;
+        const int column = first + i * blockDim.x;
         values[i] = load_or_zero(wanted && column < width, row + column);
     }
 }
@@ -33,7 +33,8 @@ template <typename T>
 TMM_DEVICE float mean_square_of(const T *row, const T (&own)[EACH], int width) {
     extern __shared__ float warp_sums[];
     float sum = add_squares(0, own);
-    for (int first = TILE + threadIdx.x; first < width; first += TILE) {
+    const int tile = EACH * blockDim.x;
+    for (int first = tile + threadIdx.x; first < width; first += tile) {
         T values[EACH];
         load_tile(values, row, true, first, width);
         sum = add_squares(sum, values);
@@ -42,11 +43,11 @@ TMM_DEVICE float mean_square_of(const T *row, const T (&own)[EACH], int width) {
     const int lane = threadIdx.x % 32;
     if (lane == 0) warp_sums[threadIdx.x / 32] = sum;
     __syncthreads();
-    return sum_over_lanes(lane < THREADS / 32 ? warp_sums[lane] : 0) / width;
+    return sum_over_lanes(lane < blockDim.x / 32 ? warp_sums[lane] : 0) / width;
 }
 
 template <typename T>
-__global__ void __launch_bounds__(THREADS) rescale_kernel(const tmm_rescale_problem p) {
+__global__ void __launch_bounds__(MOST_THREADS) rescale_kernel(const tmm_rescale_problem p) {
     let_next_kernel_start();
     const int width = static_cast<int>(p.width);
     const tmm_operand &weight = p.norm.weight;
@@ -60,17 +61,21 @@ __global__ void __launch_bounds__(THREADS) rescale_kernel(const tmm_rescale_prob
     const bool exists = picked >= 0 && picked < p.x_rows;
     const T *x = row_of<T>(p.x, picked);
     float factor = exists ? p.scale : nanf("");
-    for (int tile = blockIdx.y * TILE; tile < width; tile += gridDim.y * TILE) {
+    const int tile_width = EACH * blockDim.x;
+    for (int tile = blockIdx.y * tile_width; tile < width; tile += gridDim.y * tile_width) {
         const int first = tile + threadIdx.x;
         T values[EACH], factors[EACH], residuals[EACH];
         float weights[EACH];
         load_tile(values, x, exists, first, width);
-        load_tile(factors, row_of<T>(p.factors, row), p.factors.dtype, first, width);
-        load_tile(residuals, row_of<T>(p.residual, row), p.residual.dtype, first, width);
+        if (p.factors.dtype) load_tile(factors, row_of<T>(p.factors, row), true, first, width);
+        if (p.residual.dtype) load_tile(residuals, row_of<T>(p.residual, row), true, first, width);
+        if (weight.dtype == TMM_F32) {
+            load_tile(weights, row_of<float>(weight, 0), true, first, width);
+        } else if (weight.dtype) {
+            T narrow[EACH];
+            load_tile(narrow, row_of<T>(weight, 0), true, first, width);
 #pragma unroll
-        for (int i = 0; i < EACH; i++) {
-            const int column = first + i * THREADS;
-            weights[i] = load_parameter<T>(column < width, weight, column) + p.norm.offset;
+            for (int i = 0; i < EACH; i++) weights[i] = float(narrow[i]);
         }
         if (weight.dtype && tile == 0) {
             factor *= rsqrtf(mean_square_of(x, values, width) + p.norm.eps);
@@ -78,7 +83,7 @@ __global__ void __launch_bounds__(THREADS) rescale_kernel(const tmm_rescale_prob
         float results[EACH];
 #pragma unroll
         for (int i = 0; i < EACH; i++) {
-            results[i] = float(values[i]) * factor * (weight.dtype ? weights[i] : 1);
+            results[i] = float(values[i]) * factor * (weight.dtype ? weights[i] + p.norm.offset : 1);
         }
         apply_cap(results, p.cap);
 #pragma unroll
@@ -86,7 +91,7 @@ __global__ void __launch_bounds__(THREADS) rescale_kernel(const tmm_rescale_prob
             float value = results[i];
             if (p.factors.dtype) value *= float(factors[i]);
             if (p.residual.dtype) value += float(residuals[i]);
-            const int column = first + i * THREADS;
+            const int column = first + i * blockDim.x;
             store_if(column < width, row_of<T>(p.out, row) + column, T(value));
         }
     }
@@ -98,13 +103,15 @@ __global__ void __launch_bounds__(THREADS) rescale_kernel(const tmm_rescale_prob
 tmm_status tmm_cuda_launch_rescale(const tmm_rescale_problem *problem, const tmm_device_info *info,
                                    void *stream, tmm_error *err) {
     using namespace tmm;
-    const int64_t tiles = std::min<int64_t>((problem->width + TILE - 1) / TILE, info->cores);
+    const int64_t warps = (problem->width + 32 * EACH - 1) / (32 * EACH);
+    const int64_t threads = std::min<int64_t>(32 * warps, MOST_THREADS);
+    const int64_t tiles = std::min<int64_t>((32 * warps + threads - 1) / threads, info->cores);
     tmm_cuda_launch launch = {};
     launch.grid[0] = static_cast<uint32_t>(problem->rows);
     launch.grid[1] = problem->norm.weight.dtype ? 1 : static_cast<uint32_t>(tiles);
     launch.grid[2] = 1;
-    launch.threads = THREADS;
-    launch.shared_bytes = THREADS / 32 * sizeof(float);
+    launch.threads = static_cast<uint32_t>(threads);
+    launch.shared_bytes = MOST_THREADS / 32 * sizeof(float);
     launch.dependent = !(problem->flags & TMM_NO_PDL);
     launch.stream = stream;
     switch (problem->x.dtype) {

@@ -5,22 +5,28 @@ import math
 import neighbours
 import pytest
 import torch
+from problems import capture
 from reference import normal
 from thinmm import decoder
 
 pytestmark = pytest.mark.gpu
 
-BATCH = 72  # So many that no context is split, and no workspace is cleared between the kernels.
+BATCH = 160  # So many that no context is split, and no workspace is cleared between the kernels.
 
 
 def after_late_writer(work, arrays, name, spoiled=math.nan):
     """Runs `work` on an array that is spoiled until after the kernel has started."""
     work(**arrays)  # Loads the kernel, which may wait for the device.
-    late = torch.full_like(arrays[name], spoiled)
-    torch.cuda.synchronize()
-    with torch.cuda.stream(torch.cuda.Stream()):
+    late = torch.empty_like(arrays[name])
+
+    def race():
+        late.fill_(spoiled)
         neighbours.copy(late, arrays[name], late=True)
-        result = work(**arrays | {name: late})
+        return work(**arrays | {name: late})
+
+    race()
+    graph, result = capture(race)  # Launched from Python, the kernel could come too late itself.
+    graph.replay()
     torch.cuda.synchronize()
     return result
 

@@ -60,7 +60,7 @@ def frequencies(count, device):
 @pytest.mark.parametrize("head_dim", [8, 64, 80, 128, 136, 256])
 def test_every_head_size_and_short_length(device, dtype, head_dim):
     rotation = frequencies(head_dim // 2, device)
-    lengths = [0, 1, 15, 16, 17, 127, 128, 129, 300]
+    lengths = [0, 1, 15, 16, 17, 127, 128, 129, 256, 300]
     Case(device, lengths, head_dim=head_dim, dtype=dtype, frequencies=rotation).check()
 
 
@@ -103,7 +103,7 @@ def test_far_positions_turn_by_the_float32_angle(device):
     Case(device, [3, 3, 3], frequencies=frequencies(32, device)).check(positions)
 
 
-@pytest.mark.parametrize("length", [511, 512, 513, 2049, 4100, 6000])
+@pytest.mark.parametrize("length", [255, 256, 257, 2049, 4100, 6000])
 @pytest.mark.parametrize("batch", [1, 5])
 def test_each_token_of_a_long_context_counts_once(device, length, batch):
     """With equal scores, and values that each mark one dimension, the result counts tokens."""

@@ -145,7 +145,7 @@ def test_one_step_serves_every_position_and_a_cache_that_grows(device, format, b
 
 
 def test_a_context_may_grow_from_one_block_to_many(device):
-    run = Run(small_decoder(device), device, 1, 510, 4096)
+    run = Run(small_decoder(device), device, 1, 254, 4096)
     for _ in range(5):
         run.check()
     run.lengths += 3000
