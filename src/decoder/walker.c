@@ -54,7 +54,7 @@ tmm_status tmm_walk_linear(tmm_walker *self, const tmm_tensor *out, const tmm_te
     if (norm.weight) {
         options.norm = norm.weight, options.norm_eps = norm.eps, options.norm_offset = norm.offset;
     }
-    options.flags = launch_flags(self, TMM_STATIC_WEIGHT);
+    options.flags = launch_flags(self, TMM_STATIC_WEIGHT | TMM_AFTER_ANOTHER_LAYER);
     options.tuning = self->plan->decoder.tuning;
     options.stream = self->stream;
     if (self->measured_bytes) {

@@ -32,7 +32,8 @@ struct Teams {
         size = std::min(group, TILE_HEADS);
         per_key_head = (group + size - 1) / size;
         const int64_t count = int64_t{shape.batch} * shape.kv_heads * per_key_head;
-        splits = std::clamp<int64_t>(std::min(BLOCKS_PER_CORE * info.cores, COUNTERS) / count, 1, MOST_SPLITS);
+        splits = std::clamp<int64_t>(std::min(BLOCKS_PER_CORE * info.cores, COUNTERS) / count, 1,
+                                     MOST_SPLITS);
     }
 };
 

@@ -83,7 +83,8 @@ __global__ void __launch_bounds__(MOST_THREADS) rescale_kernel(const tmm_rescale
         float results[EACH];
 #pragma unroll
         for (int i = 0; i < EACH; i++) {
-            results[i] = float(values[i]) * factor * (weight.dtype ? weights[i] + p.norm.offset : 1);
+            results[i] =
+                float(values[i]) * factor * (weight.dtype ? weights[i] + p.norm.offset : 1);
         }
         apply_cap(results, p.cap);
 #pragma unroll
