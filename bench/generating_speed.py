@@ -1,6 +1,7 @@
 """Times `model.generate` and thinmm's step on a model's geometry, with random weights.
 
-A case is CONFIG:WEIGHTS, perhaps followed by :experts=FORMAT or :head=FORMAT.
+A case is CONFIG:WEIGHTS, perhaps followed by :experts=FORMAT, by :head=FORMAT, and by :BATCHxTOKENS
+for each further step to be timed.
 """
 
 import argparse
@@ -87,9 +88,7 @@ def accelerate(
 
 
 @torch.no_grad()
-def measure(
-    cases: list[str], device: str, shapes: list[tuple[int, int]]
-) -> Iterator[tuple[Table, Table]]:
+def measure(cases: list[str], device: str) -> Iterator[tuple[Table, Table]]:
     """Yields both tables after each case."""
     header = ["greedy", "sampled", "with prompt", "first call adds", "first token", "unchanged"]
     title = f"generate in ms, for {NEW_TOKENS} tokens after {PROMPT_TOKENS}"
@@ -98,12 +97,14 @@ def measure(
     steps = Table("One step", header, [], 2)
     for case in cases:
         path, weights, *others = case.split(":")
-        names = [Path(path).stem, ", ".join([weights, *others])]
+        formats = [other for other in others if "=" in other]
+        shapes = [tuple(map(int, other.split("x"))) for other in others if "=" not in other]
+        names = [Path(path).stem, ", ".join([weights, *formats])]
         model = random_model(load_config(path), device, "bfloat16")
         model.generation_config.eos_token_id = None
         prompt = torch.randint(model.config.vocab_size, (1, PROMPT_TOKENS), device=device)
         unchanged = first_token_ms(model, prompt)
-        accelerate(model, weights, **dict(other.split("=") for other in others))
+        accelerate(model, weights, **dict(each.split("=") for each in formats))
         cells = [*call_cells(model, prompt), f"{first_token_ms(model, prompt):.1f}"]
         calls.rows.append([*names, *cells, f"{unchanged:.1f}"])
         deviation = f"{logit_error(model, prompt):.4f}"
@@ -118,18 +119,13 @@ def measure(
 
 
 def main() -> None:
-    def shape(text: str) -> tuple[int, int]:
-        batch, length = text.split("x")
-        return int(batch), int(length)
-
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="+", metavar="CASE")
-    parser.add_argument("--also", nargs="+", type=shape, default=[], metavar="BATCHxTOKENS")
     parser.add_argument("--steps-json", type=Path, help="as --json, for the table of steps")
     figures.add_arguments(parser)
     args = parser.parse_args()
     device = choose_device(args.device)
-    for calls, steps in measure(args.cases, device, args.also):
+    for calls, steps in measure(args.cases, device):
         figures.publish(calls, device, args.json)
         figures.publish(steps, device, args.steps_json)
 

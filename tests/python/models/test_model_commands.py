@@ -159,8 +159,8 @@ def test_the_speed_script_makes_its_two_tables(tmp_path, monkeypatch):
     monkeypatch.setattr(generating_speed, "NEW_TOKENS", 3)
     monkeypatch.setattr(generating_speed, "ROUNDS", 1)
     config_of(num_hidden_layers=1).to_json_file(tmp_path / "small.json")
-    cases = [f"{tmp_path}/small.json:{weights}" for weights in ("plain", "int4")]
-    *_, (calls, steps) = generating_speed.measure(cases, "cpu", [(2, 300)])
+    cases = [f"{tmp_path}/small.json:{weights}:2x300" for weights in ("plain", "int4")]
+    *_, (calls, steps) = generating_speed.measure(cases, "cpu")
     assert [row[:2] for row in calls.rows] == [["small", "plain"], ["small", "int4"]]
     assert [row[2:4] for row in steps.rows] == [["1", "256"], ["2", "300"]] * 2
 
