@@ -20,7 +20,7 @@ from thinmm._models.checkpoints.sources import Source
 from thinmm._models.memory import release_cache
 from thinmm._models.weight import packed_parameters, windows
 
-_READERS = 2  # One copies to the GPU while the other opens or unmaps a file.
+_READERS = 4  # Some copy to the GPU while others open or unmap a file.
 
 
 def run_jobs(model: Any, jobs: Sequence[Job], files: Files, assembler: Assembler) -> None:
