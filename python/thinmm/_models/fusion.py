@@ -222,7 +222,7 @@ class DecoderLayer(Tried):
             return super().forward(hidden_states, *args, **kwargs)
         modules: Any = self._modules
         self_attn, mlp = modules["self_attn"], modules["mlp"]
-        has_slow_norms = self._has_slow_norms(hidden_states)
+        has_slow_norms = self._has_slow_norms()
         normalize = _normalize_at_once if has_slow_norms else _call
 
         x = normalize(modules["input_layernorm"], hidden_states)
@@ -232,7 +232,7 @@ class DecoderLayer(Tried):
             hidden_states = hidden_states + self_attn(hidden_states=x, **kwargs)[0]
 
         norm = modules["post_attention_layernorm"]
-        is_whole = has_slow_norms and _is_fused(mlp, MLP, hidden_states)
+        is_whole = has_slow_norms and hidden_states.is_cpu and _is_fused(mlp, MLP, hidden_states)
         if is_whole and (result := mlp.added_after_norm(hidden_states, norm)) is not None:
             return result
         x = normalize(norm, hidden_states)
@@ -240,13 +240,12 @@ class DecoderLayer(Tried):
             return mlp.added_to(hidden_states, x)
         return hidden_states + mlp(x)
 
-    def _has_slow_norms(self, x: Tensor) -> bool:
-        """On a CPU, the original's seven calls cost more than their work."""
+    def _has_slow_norms(self) -> bool:
+        """Uncompiled, the original's seven calls cost more than their work."""
         return bool(
-            x.is_cpu
-            and not torch.compiler.is_compiling()
+            not torch.compiler.is_compiling()
             and not torch.is_grad_enabled()
-            and not torch.is_autocast_enabled("cpu")
+            and not torch._C._is_any_autocast_enabled()
             and earned(self, fusion_trials.has_rms_norms)
         )
 
