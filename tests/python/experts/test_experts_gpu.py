@@ -1,6 +1,8 @@
 """What only a GPU has: tactics, captured graphs and dependent launch."""
 
 import itertools
+import math
+from pathlib import Path
 
 import pytest
 import thinmm
@@ -86,3 +88,23 @@ def test_a_chain_of_dependent_launches_gives_the_bits_of_ordinary_ones(tokens):
     ordinary = chain(False)
     assert ordinary.isfinite().all()
     assert_same_bits(chain(True), ordinary)
+
+
+@pytest.mark.parametrize("tokens", [4, 16, 400])
+def test_every_operand_is_read_after_a_writer_that_lets_the_call_start_first(tokens, monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "conformance")
+    import neighbours
+
+    layer = Layer("cuda", biased=True)
+    fresh = dict(zip(("x", "ids", "weights"), layer.inputs(tokens, top_k=4), strict=True))
+    fresh |= {"gate_up": layer.gate_up, "down": layer.down, "residual": fresh["x"], **layer.biases}
+    right = thinmm.experts(**fresh)
+    for name, values in fresh.items():
+        late = torch.full_like(values, -1 if name == "ids" else math.nan)
+        neighbours.copy(late, values, late=True)
+        assert_same_bits(thinmm.experts(**fresh | {name: late}), right)
+
+    logits = layer.draw(tokens, 16)
+    right, late = thinmm.route(logits, 4)[1], torch.full_like(logits, math.nan)
+    neighbours.copy(late, logits, late=True)
+    assert_same_bits(thinmm.route(late, 4)[1], right)
