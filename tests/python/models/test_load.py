@@ -4,8 +4,10 @@ import copy
 import json
 import pickle
 import shutil
+import sys
 from pathlib import Path
 
+import loading
 import pytest
 import thinmm
 import torch
@@ -199,7 +201,7 @@ def test_a_revision_loads_from_an_offline_cache(tmp_path):
 def test_a_checkpoints_own_code_runs_only_when_asked(tmp_path, monkeypatch):
     for holder in (transformers.dynamic_module_utils, transformers.utils):
         monkeypatch.setattr(holder, "HF_MODULES_CACHE", str(tmp_path / "modules"))
-    monkeypatch.setattr("sys.path", list(__import__("sys").path))
+    monkeypatch.setattr("sys.path", list(sys.path))
     (original := small_model()).save_pretrained(tmp_path)
     (tmp_path / "own.py").write_text(
         "from transformers import LlamaConfig, LlamaForCausalLM\n"
@@ -286,3 +288,17 @@ def test_info_predicts_from_the_config_alone_what_load_takes(name, weights, tmp_
     assert told["share_covered"] == pytest.approx(report.bytes_after / taken, abs=0.02)
     assert run(["info", str(tmp_path)]) == 0
     assert "of them run on thinmm" in capsys.readouterr().out
+
+
+@pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="needs Linux")
+def test_the_benchmark_tabulates_each_case(tmp_path, monkeypatch):
+    monkeypatch.setitem(loading.GEOMETRIES, "small", (1024, 1024, 1024, 1, 8, 8, False))
+    words = ["--device", "cpu", "--models", "small", "--cases", "lossless", "codes"]
+    words += ["--rounds", "1", "--json", str(tmp_path / "table.json")]
+    monkeypatch.setattr(sys, "argv", ["loading", *words])
+    loading.main()
+    rows = json.loads((tmp_path / "table.json").read_text())["rows"]
+    assert [row[1:5] for row in rows] == [
+        ["bf16", "lossless", "19", "15"],
+        ["int4", "lossless", "8", "7"],
+    ]
