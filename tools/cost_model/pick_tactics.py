@@ -63,7 +63,7 @@ def pick(loss: Floats, kept: list[int], count: int) -> list[int]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--count", type=int, default=192)
+    parser.add_argument("--count", type=int, default=200)
     parser.add_argument(
         "--keep", action="store_true", help="only add, as tuning files name tactics"
     )
