@@ -32,7 +32,7 @@ from thinmm._bench.workload import Batch, Contender, Workload
 SHAPES = [(3072, 576), (1024, 3072), (4096, 4096), (4096, 14336), (50257, 768)]
 SQUARE = (4096, 4096)
 FORMAT_SHAPES = [(3072, 768), (4096, 4096)]
-FORMAT_MODES = ["lossless", "fp8", "int8", "int4", "int4-zeros", "mxfp4", "nvfp4"]
+FORMAT_MODES = ["lossless", "fp8", "int8", "int4", "mxfp4", "nvfp4"]
 SCALED = [((2048, 4096), (20480, 4096)), ((4096, 2048), (4096, 20480))]
 ROUNDS = 15
 PEAK_ROUNDS = 1_000_000
@@ -133,11 +133,13 @@ def formats(machine: Machine) -> Table:
     for n, k in FORMAT_SHAPES:
         most = Batch(workload_of(machine, n, k), 16)
         for m in (1, 4, 16):
-            contenders = [most.first_rows(m).thinmm(mode) for mode in ("default", *FORMAT_MODES)]
+            batch = most.first_rows(m)
+            contenders = [batch.thinmm(mode) for mode in ("default", *FORMAT_MODES)]
+            contenders.append(batch.peer("F.linear"))
             base, *times = microseconds(machine, contenders)
             rows.append([f"{n}, {k}", str(m), f"{base:.0f}", *(f"{base / us:.2f}" for us in times)])
-    header = ["N, K", "M", "plain, us", *FORMAT_MODES]
-    return Table("Speed relative to a plain bf16 weight", header, rows, 2)
+    header = ["N, K", "M", "plain, us", *FORMAT_MODES, "F.linear"]
+    return Table("Speed relative to thinmm on a plain bf16 weight", header, rows, 2)
 
 
 def layouts(machine: Machine) -> Table:
