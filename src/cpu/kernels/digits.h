@@ -69,7 +69,7 @@ INLINE void multiply_run(int count, floats *sums, const band_pass *state, span a
     fetch_bands(state, at.lines, TMM_RUN / TMM_ROUND * TMM_LINE_BYTES);
     UNROLLED for (int first = 0; first < BAND_VECTORS; first += DIGIT_VECTORS) {
         words products[DIGIT_VECTORS][3];
-        memset(products, 0, sizeof products);
+        UNROLLED for (int p = 0; p < DIGIT_VECTORS * 3; p++) products[p / 3][p % 3] = (words){0};
         UNROLLED for (int round = 0; round < TMM_RUN / TMM_ROUND; round++) {
             BARRIER();
             ints lines[DIGIT_VECTORS];
