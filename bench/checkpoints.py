@@ -1,4 +1,4 @@
-"""Whole real checkpoints: their packed size, their accuracy, and their eager decoding speed."""
+"""Whole real checkpoints: their packed size, their accuracy, and their decoding speed."""
 
 import argparse
 import copy
@@ -185,7 +185,7 @@ def speed(models: list[str], device: str) -> Table:
             theirs, *ours = map(statistics.median, turns.values())
             cells = [f"{rate:.1f} ({rate / theirs:.2f})" for rate in ours]
             rows.append([Path(name).name, str(batch), f"{theirs:.1f}", *cells])
-    title = f"Eager decoding in bf16: tokens a second (speed-up), median of {ROUNDS} turns"
+    title = f"Greedy decoding in bf16: tokens a second (speed-up), median of {ROUNDS} turns"
     return Table(title, ["model", "batch", "unchanged", "plain", "lossless"], rows, 1)
 
 
