@@ -86,7 +86,7 @@ def _change_classes(model: nn.Module, found: Survey) -> None:
 
 def _pack(group: Group, format: str) -> bool:
     """Whether the group's parameters are then in one store."""
-    weights = [module._parameters[name] for module, name in group.places]
+    weights = [getattr(module, name) for module, name in group.places]
     is_joined = parameters.pack(weights, format, group.transposed)
     biases = [site.module._parameters.get("bias") for site in group.sites]
     if biases[0] is not None and group.block is not None and is_joined:
