@@ -17,10 +17,12 @@ namespace {
 constexpr int WARPS = TILE_HEADS, THREADS = 32 * WARPS;
 constexpr int PASS = WARPS * TILE_TOKENS; // Tokens that a block holds in registers.
 constexpr int LONGEST_UNSPLIT = 2 * PASS; // More passes take longer than merging splits.
-// With fewer, blocks that start early crowd onto the multiprocessors that were free first.
-constexpr int BLOCKS_PER_CORE = 2;
 constexpr int MERGED_AT_ONCE = 16, MOST_SPLITS = 2 * MERGED_AT_ONCE;
 constexpr int COUNTERS = 1024; // At the start of the workspace; zero between launches.
+
+// A multiprocessor is filled, or blocks that start early would crowd onto those that were free
+// first. Wide heads take over half of its registers, so there one block does that.
+constexpr int blocks_per_core(int head_dim) { return head_dim <= 64 ? 2 : 1; }
 
 // A team is up to TILE_HEADS query heads of one key head; a block is one split of a team's context.
 struct Teams {
@@ -32,8 +34,8 @@ struct Teams {
         size = std::min(group, TILE_HEADS);
         per_key_head = (group + size - 1) / size;
         const int64_t count = int64_t{shape.batch} * shape.kv_heads * per_key_head;
-        splits = std::clamp<int64_t>(std::min(BLOCKS_PER_CORE * info.cores, COUNTERS) / count, 1,
-                                     MOST_SPLITS);
+        const int blocks = std::min(blocks_per_core(shape.head_dim) * info.cores, COUNTERS);
+        splits = std::clamp<int64_t>(blocks / count, 1, MOST_SPLITS);
     }
 };
 
@@ -51,7 +53,7 @@ TMM_DEVICE bool is_last_to_finish(unsigned *counter, int splits) {
 }
 
 template <typename T, int D>
-__global__ void __launch_bounds__(THREADS, D <= 128 ? BLOCKS_PER_CORE : 1)
+__global__ void __launch_bounds__(THREADS, blocks_per_core(D))
     attend_kernel(const __grid_constant__ tmm_attend_problem p, const Teams teams) {
     extern __shared__ uint4 shared_memory[];
     auto &fresh = *reinterpret_cast<NewHeads<T, D> *>(shared_memory);
@@ -81,10 +83,9 @@ __global__ void __launch_bounds__(THREADS, D <= 128 ? BLOCKS_PER_CORE : 1)
     Past<T> past = {static_cast<T *>(cache.keys) + ring,
                     static_cast<T *>(cache.values) + ring,
                     context.first_slot,
-                    0,
+                    context.count,
                     capacity,
                     head_dim};
-    past.count = context.count;
     if (splits > 1) {
         const int each = (tiles + splits - 1) / splits * TILE_TOKENS;
         past.first_slot = past.slot(min(split * each, context.count));

@@ -107,7 +107,7 @@ def test_far_positions_turn_by_the_float32_angle(device):
 @pytest.mark.parametrize("batch", [1, 5])
 def test_each_token_of_a_long_context_counts_once(device, length, batch):
     """With equal scores, and values that each mark one dimension, the result counts tokens."""
-    case = Case(device, [length - 97 * row for row in range(batch)], 2, 1, 128, dtype=torch.float16)
+    case = Case(device, [length - 37 * row for row in range(batch)], 2, 1, 128, dtype=torch.float16)
     case.q.zero_()
     marks = torch.eye(128, device=device)[torch.arange(case.cache.shape[3]) % 128]
     case.cache[1] = case.cache[1] * 0 + marks
