@@ -4,6 +4,7 @@
 #   make test       the C and Python tests; ARGS goes to pytest
 #   make lint       clang-format, clang-tidy, ruff, import-linter and mypy
 #   make sanitize   the C tests and a short fuzzing run, under ASan and UBSan
+#   make races      the CPU's threaded C tests, under ThreadSanitizer
 #   make fuzz       each fuzzer for FUZZ_SECONDS
 #   make portable   from x86 Linux: tests other x86 levels and Arm Linux, and builds for macOS
 #   make packages   builds the wheel, the sdist and the C package, and tries each
@@ -33,7 +34,7 @@ CTEST := ctest --output-on-failure --no-tests=error --timeout 600
 SANITIZE_GPU := compute-sanitizer --error-exitcode 1
 C_FILES = $(shell find include src python tests tools examples bench -regex '.*\.\(c\|h\|cc\|cu\|cuh\)' 2>/dev/null)
 
-.PHONY: run test lint format docs interface build sanitize sanitize-build fuzz packages writers clean \
+.PHONY: run test lint format docs interface build sanitize sanitize-build races fuzz packages writers clean \
         lint-format lint-ruff lint-imports lint-mypy lint-tidy \
         portable portable-x86 portable-arm portable-macos \
         engines engine-sglang engine-vllm gpu gpu-build gpu-test gpu-sanitize gpu-bench
@@ -92,6 +93,14 @@ sanitize-build: .venv/build.stamp
 
 sanitize: sanitize-build
 	$(WITH_VENV) $(CTEST) --test-dir build/sanitize
+
+races: .venv/build.stamp
+	$(SETUP) system clang libclang-rt-dev
+	$(WITH_VENV) $(CONFIGURE) -B build/races -DTHINMM_CUDA=OFF -DCMAKE_C_COMPILER=clang \
+	    -DCMAKE_BUILD_TYPE=Debug -DCMAKE_C_FLAGS='-O1 -fsanitize=thread -DTMM_KERNELS_UNSPECIALISED'
+	$(WITH_VENV) cmake --build build/races --target test_cpu_threads test_pack_threads test_cpu_pack
+	$(WITH_VENV) TSAN_OPTIONS=die_after_fork=0 $(CTEST) --test-dir build/races \
+	    -R 'cpu_threads|pack_threads|cpu_pack'
 
 fuzz: sanitize-build
 	for name in $(basename $(notdir $(wildcard tests/fuzz/fuzz_*.c))); do \

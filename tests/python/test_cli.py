@@ -9,10 +9,11 @@ from thinmm._bench import correctness, machine
 from thinmm._bench.cpu_timer import CpuTimer
 from thinmm._bench.layers import Layer
 from thinmm._bench.race import Race
-from thinmm._bench.shapes_file import BUILT_IN
-from thinmm._bench.workload import MODES
+from thinmm._bench.shapes_file import BUILT_IN, read_shapes
+from thinmm._bench.workload import MODES, check_memory
 from thinmm._formats import FORMATS
 from thinmm.cli import COMMANDS, main
+from thinmm.cli.bench import FULL_MODES
 
 HOSTILE_NAME = "[red]é :smile: $x^{$ \x1b[2J"
 
@@ -71,6 +72,7 @@ def test_info_lists_each_device_with_its_kernels(capsys):
 def test_a_full_run_checks_and_times_every_mode(device, dtype, monkeypatch):
     monkeypatch.setenv("THINMM_COMMIT", "abc1234")
     words = ["--full", "--m", "1,20,256", "--dtype", dtype, "--json", "out.json"]
+    words += ["--modes", ",".join(MODES)] if dtype == "bf16" else []
     assert command("bench", *words, device=device) == 0
     report = saved()
     assert report["complete"]
@@ -81,8 +83,19 @@ def test_a_full_run_checks_and_times_every_mode(device, dtype, monkeypatch):
     assert [(case["n"], case["m"], case["protocol"]) for case in report["cases"]] == [
         (n, m, protocol) for n in (256, 33) for m in (1, 20, 256) for protocol in protocols
     ]
-    modes = set(MODES) - ({"lossless"} if dtype == "fp16" else set())
+    modes = set(MODES) if dtype == "bf16" else set(FULL_MODES) - {"lossless"}
     assert all(set(case["us"]) - {"oneDNN"} == {peer, *modes} for case in report["cases"])
+
+
+@pytest.mark.gpu
+def test_a_full_run_fits_in_an_80_gb_gpu(monkeypatch):
+    monkeypatch.undo()
+    suite = read_shapes(BUILT_IN["suite"])
+    with machine.open_machine("cuda") as gpu:
+        monkeypatch.setattr(gpu.timer, "free_bytes", lambda: 80e9)
+        check_memory(gpu, suite, FULL_MODES, 128)
+        with pytest.raises(MemoryError):
+            check_memory(gpu, suite, list(MODES), 128)
 
 
 def test_each_mode_calls_thinmm_as_its_name_says(monkeypatch):
@@ -93,7 +106,7 @@ def test_each_mode_calls_thinmm_as_its_name_says(monkeypatch):
         return linear(x, weight, bias, **options)
 
     monkeypatch.setattr(thinmm, "linear", spy)
-    assert command("bench", "--full", "--m", "1", "--match", "first") == 0
+    assert command("bench", "--modes", ",".join(MODES), "--m", "1", "--match", "first") == 0
     plain = {("plain",), ("plain", "static_weight"), ("plain", "batch_invariant", "static_weight")}
     assert calls == plain | {(name,) for name in FORMATS}
 

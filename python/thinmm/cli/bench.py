@@ -17,6 +17,8 @@ from thinmm.cli import _decode, _experts, _measuring
 from thinmm.cli._terminal import console, print_table, printable
 
 _QUICK_MODES = {"cpu": ("default", "lossless"), "cuda": ("default", "static", "lossless")}
+# The suite's largest layer in every mode at once would not fit in an 80 GB GPU.
+FULL_MODES = ("default", "static", "invariant", "tiled", "lossless", "fp8", "int4")
 _LONGEST_CASE_TABLE = 150
 
 
@@ -24,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--full",
         action="store_true",
-        help="the whole suite, six M, and every mode and protocol, unless other options narrow it",
+        help="the whole suite, six M, seven modes and every protocol, unless other options say so",
     )
     _measuring.add_arguments(parser, list(MODES))
     parser.add_argument(
@@ -89,7 +91,7 @@ def _measure(args: argparse.Namespace) -> Results:
 
 
 def _default_modes(machine: Machine, *, full: bool) -> list[str]:
-    modes = list(MODES if full else _QUICK_MODES[machine.device])
+    modes = list(FULL_MODES if full else _QUICK_MODES[machine.device])
     if machine.dtype == "float16":
         modes = list(dict.fromkeys("tiled" if mode == "lossless" else mode for mode in modes))
     return modes
