@@ -243,11 +243,16 @@ def test_model_on_a_gpu_is_left_alone(gpu):
 def test_real_model_is_as_close_to_fp32_as_mlx_and_generates(bits, tmp_path, kernel_calls):
     model, tokenizer = mlx_generate.load(mlx_generate.MODEL, bits, tmp_path)
     tokens = tokenizer.encode(mlx_generate.TEXT)[:4]
-    exact = mlx_generate.logits_of(mlx_generate.in_fp32(model), tokens)
+    fp32 = mlx_generate.in_fp32(model)
+    exact = mlx_generate.logits_of(fp32, tokens)
     own = mlx_generate.token_errors(model, tokens, exact)
     report = thinmm.accelerate(model)
     assert len(report.changed) == 30 * 7 + 1 and not report.skipped
     ours = mlx_generate.token_errors(model, tokens, exact)
     assert kernel_calls.call_count == 3 * len(report.changed)
     assert ours.mean() <= 1.1 * own.mean() and ours.max() <= 1.1 * own.max()  # As for PyTorch.
-    assert "Paris" in mlx_lm.generate(model, tokenizer, "The capital of France is", max_tokens=8)
+
+    new = [each.token for each in mlx_lm.stream_generate(model, tokenizer, tokens, max_tokens=6)]
+    logits = mlx_generate.logits_of(fp32, tokens + new[:-1])[-len(new) :]
+    ranks = (logits > logits[range(len(new)), new][:, None]).sum(-1)
+    assert len(new) == 6 and ranks.max() <= 1  # Rounding may turn a near tie.
