@@ -116,7 +116,7 @@ class Probe:
         self.taps, self.logits = _run_tapped(model, self.x, self.cache, self.tokens, self.positions)
 
     def _agrees(self, ours: Tensor, theirs: Tensor, inputs: Tensor | None = None) -> Tensor:
-        def sizes(rows: Tensor) -> Tensor:
+        def sizes(rows: Tensor) -> Any:
             return rows.reshape(len(_REGIMES), _ROWS_EACH, -1).norm(dim=-1)
 
         exact, changed = theirs.float().reshape(2, _ROWS, -1)
@@ -125,7 +125,7 @@ class Probe:
             noise -= inputs.float().reshape(2, _ROWS, -1).diff(dim=0)[0]
         rounding = torch.finfo(self.dtype).eps / 4 * sizes(exact)
         allowed = _ALLOWED_ROUNDINGS * sizes(noise).maximum(rounding).median(-1).values
-        return sizes(ours.float().reshape(_ROWS, -1) - exact).amin(-1).le(allowed).all()
+        return torch.all(sizes(ours.float().reshape(_ROWS, -1) - exact).amin(-1) <= allowed)
 
     def _step(self, part: decoder.Decoder, caches: list[Any], **buffers: Tensor) -> Tensor:
         hidden = self.x[:_ROWS, 0].clone()
