@@ -1,6 +1,7 @@
 // The router: a block for each token. All of its threads fetch the inputs, so that memory is waited
 // for once, and one warp then takes the best expert that is left, top_k times.
 #include "backend/scores.h"
+#include "cuda/common/arguments.cuh"
 #include "cuda/experts/launches.h"
 #include "cuda/experts/operands.cuh"
 #include "cuda/runtime/start.cuh"
@@ -29,12 +30,6 @@ struct Scores {
           group_ranks(ranks + p.experts),
           ids(reinterpret_cast<int *>(group_ranks + p.groups)) {}
 };
-
-TMM_DEVICE float warp_sum(float value) {
-#pragma unroll
-    for (int distance = 16; distance; distance /= 2) value += __shfl_xor_sync(~0U, value, distance);
-    return value;
-}
 
 TMM_DEVICE float warp_max(float value) {
 #pragma unroll
