@@ -3,6 +3,8 @@
 python tools/cost_model/experts.py trials > trials.csv
 python tools/cost_model/experts.py time trials.csv > timings.csv    # on an H100
 python tools/cost_model/experts.py fit timings.csv                  # rewrites costs.inc
+
+The present constants come from experts-h100.csv.xz, beside this file.
 """
 
 import argparse
