@@ -4,10 +4,10 @@ import functools
 import inspect
 import itertools
 import pathlib
-import tempfile
 import pickle
 import subprocess
 import sys
+import tempfile
 
 import numpy as np
 import pytest

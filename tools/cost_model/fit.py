@@ -1,4 +1,4 @@
-"""Fits the GPU cost model's network to timings, and writes src/cuda/cost_weights.inc."""
+"""Fits the GPU cost model's network to timings, and writes src/cuda/plan/cost_weights.inc."""
 
 import argparse
 import textwrap
@@ -38,15 +38,15 @@ def load(path: Path) -> tuple[Timings, torch.Tensor]:
     trials = rows[:, : len(PROBLEM) + len(TACTIC)].astype(np.int32)
     features, estimate, _ = describe(trials)
     runs = np.isfinite(estimate)  # A tactic may have outgrown the device since it was timed.
-    rows, trials, features, estimate = (each[runs] for each in (rows, trials, features, estimate))
+    rows, trials, features, estimate = rows[runs], trials[runs], features[runs], estimate[runs]
     log_time = np.log(rows[:, -2:]).mean(1)  # Of the chain and the mixed protocol.
     problems, which = np.unique(trials[:, : len(PROBLEM)], axis=0, return_inverse=True)
     by_problem = torch.tensor(np.argsort(which, kind="stable")).split(np.bincount(which).tolist())
     members = [part for each in by_problem for part in each.split(MOST_TRIALS)]
     problems = problems[which[[int(part[0]) for part in members]]]
     # Kinds of weight and paths with few timings count for more.
-    sort = problems[:, [PROBLEM.index("kind"), PROBLEM.index("path")]]
-    _, sort, count = np.unique(sort, axis=0, return_inverse=True, return_counts=True)
+    kinds = problems[:, [PROBLEM.index("kind"), PROBLEM.index("path")]]
+    _, sort, count = np.unique(kinds, axis=0, return_inverse=True, return_counts=True)
     share = torch.tensor(count[sort] ** -0.6)
     index = torch.nn.utils.rnn.pad_sequence(members, batch_first=True, padding_value=-1)
     columns = (torch.tensor(c, dtype=torch.float32)[index] for c in (features, estimate, log_time))
@@ -96,7 +96,8 @@ def report(name: str, predicted: torch.Tensor, timings: Timings) -> None:
 
 def live_layers(network: torch.nn.Sequential, timings: Timings) -> list[list[torch.Tensor]]:
     """Each layer's weights and biases, without the units that no trial wakes."""
-    values, layers = timings.features[timings.present], []
+    values = timings.features[timings.present]
+    layers: list[list[torch.Tensor]] = []
     for layer in list(network)[::2]:
         weights, biases = (parameter.detach() for parameter in layer.parameters())
         if layers:

@@ -1,4 +1,4 @@
-"""Writes src/cuda/tactics.inc: few tactics, yet one near the predicted best for each problem."""
+"""Writes src/cuda/plan/tactics.inc: few tactics, yet one near the best for each problem."""
 
 import argparse
 import random
