@@ -36,6 +36,7 @@ def accelerate(
     for parameter in model.parameters():
         if cell := parameters.cell_of(sharded.local(parameter)):
             cell.store.warned = warned
+    decoding = generation.install(model, fuse)  # It runs the model, which leaves memory cached.
     for device in {weight.device for weight in _weights(found)}:
         release_cache(device)
     sites = found.sites.values()
@@ -48,7 +49,7 @@ def accelerate(
         bytes_after=bytes_held(_weights(found)),
         left=_bytes_left(model, found),
         notes=tuple(notes),
-        decoding=generation.install(model, fuse),
+        decoding=decoding,
     )
 
 

@@ -27,10 +27,8 @@ Operands = tuple[Any, Tensor | None]  # A weight and a bias, as `thinmm.linear` 
 _LINEAR_OPERATIONS = {"linear", "matmul", "__matmul__", "addmm", "add", "T", "t", "view"}
 
 # Looked up once, since every eager call asks them.
-_is_grad_enabled, _is_any_autocast_enabled = (
-    torch.is_grad_enabled,
-    torch._C._is_any_autocast_enabled,
-)
+_is_grad_enabled, _is_compiling = torch.is_grad_enabled, torch.compiler.is_compiling
+_is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 _mode_count, _is_tracing = torch._C._len_torch_function_stack, torch._C._is_tracing
 
 
@@ -197,22 +195,23 @@ def _own(layer: nn.Module, name: str) -> Any:
 
 def is_left_to_thinmm() -> bool:
     """Whether no tracer or mode waits to see PyTorch's own operations."""
-    if _mode_count() and not torch.compiler.is_compiling():
-        modes = torch.overrides._get_current_function_mode_stack()
-        if not all(isinstance(mode, DeviceContext) for mode in modes):
-            return False
-    return not _is_tracing()
+    if _is_compiling():
+        return True
+    modes = torch.overrides._get_current_function_mode_stack()
+    return all(isinstance(mode, DeviceContext) for mode in modes) and not _is_tracing()
 
 
 def _is_plain_call(x: Any) -> bool:
     if type(x) is not Tensor or (x.requires_grad and _is_grad_enabled()):
         return False
-    dtype = x.dtype
-    if _is_any_autocast_enabled():
+    # The private questions are the quick ones, but not every release can compile them.
+    dtype, is_compiling = x.dtype, _is_compiling()
+    if is_compiling or _is_any_autocast_enabled():
         kind = "cuda" if x.is_cuda else "cpu"
-        if torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) is not dtype:
+        if torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) != dtype:
             return False
-    return dtype in HALF_DTYPES and (not (_mode_count() or _is_tracing()) or is_left_to_thinmm())
+    is_watched = not is_compiling and (_mode_count() or _is_tracing())
+    return dtype in HALF_DTYPES and (not is_watched or is_left_to_thinmm())
 
 
 def accepts(x: Any) -> bool:
