@@ -9,6 +9,7 @@ seats, each in one assignment, so a thread that multiplies meanwhile sees the ol
 import contextlib
 import copy
 import gc
+import importlib
 import os
 import threading
 import warnings
@@ -32,8 +33,20 @@ ORDINARY = "ordinary"  # The format of a store that one cell has fallen back to.
 
 # A write replaces a whole store, and loaders write its shards from several threads.
 changing = threading.RLock()
+
+
+def _before_fork() -> None:
+    # PyTorch imports this when it first dispatches on a tensor subclass. If another thread were
+    # in the middle of that, the child would wait for it for ever.
+    try:
+        if threading.active_count() > 1 and torch.distributed.is_available():
+            importlib.import_module("torch.distributed.tensor")
+    finally:
+        changing.acquire()
+
+
 os.register_at_fork(
-    before=changing.acquire, after_in_parent=changing.release, after_in_child=changing.release
+    before=_before_fork, after_in_parent=changing.release, after_in_child=changing.release
 )
 
 
