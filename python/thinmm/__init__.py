@@ -1,6 +1,6 @@
 """Fast `x @ weight.T + bias` for few rows in x, on the arrays of any framework."""
 
-from thinmm._accelerate import Report, accelerate, restore
+from thinmm._accelerate import accelerate, restore
 from thinmm._call import call
 from thinmm._catalog.record import Explanation
 from thinmm._catalog.search import explain
@@ -14,6 +14,7 @@ from thinmm._load import load
 from thinmm._packed import PackedWeight
 from thinmm._packing import pack, repack, unpack
 from thinmm._plan import Plan, plan_linear, plan_matmul
+from thinmm._report import Report
 from thinmm._tuning import load_tuning, save_tuning
 
 __all__ = [

@@ -106,7 +106,7 @@ def json_lines(document: Mapping[str, object]) -> str:
 
 def _row(case: Case) -> dict[str, object]:
     row = dict(vars(case))
-    return vars(row.pop("layer")) | {key: value for key, value in row.items() if value != {}}
+    return dict(vars(row.pop("layer"))) | {key: value for key, value in row.items() if value != {}}
 
 
 def load_results(path: Path) -> Results:

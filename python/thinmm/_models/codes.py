@@ -54,7 +54,7 @@ def join(weights: Sequence[PackedWeight]) -> PackedWeight | None:
         return None
     if _has_blocks(weights[0], parts[0]) and any(w.shape[0] % _BLOCK for w in weights[:-1]):
         return None
-    joined = {
+    joined: dict[str, Any] = {
         name: _cat([each[name] for each in parts]) if name in _BY_ROW and part is not None else part
         for name, part in parts[0].items()
     }
@@ -82,4 +82,5 @@ def round_rows_into(packed: PackedWeight, chosen: Tensor, values: Tensor) -> Non
     for name in _BY_ROW:
         if parts.get(name) is not None:
             _bytes(parts[name])[chosen] = _bytes(fresh_parts[name])
-    _packing.repack(packed, codes, **{n: p for n, p in parts.items() if isinstance(p, Tensor)})
+    arrays: dict[str, Any] = {n: p for n, p in parts.items() if isinstance(p, Tensor)}
+    _packing.repack(packed, codes, **arrays)

@@ -124,6 +124,8 @@ class Experts(Layer):
     """A module with transformers' experts interface."""
 
     _attempts: tuple[Attempt, ...] = (routed_by_interface, routed_eagerly)
+    config: Any
+    _apply_post_expert_norm: Any
 
     @classmethod
     def _connect(cls, module: Any) -> None:
@@ -174,6 +176,8 @@ class InputScalingBlock(Tried):
     """Llama-4's mixture of experts."""
 
     _attempts = (scales_inputs,)
+    router: Any
+    shared_expert: Any
 
     def forward(self, hidden_states: Tensor) -> Any:
         if not isinstance(self, InputScalingBlock):

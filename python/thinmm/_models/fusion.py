@@ -45,7 +45,7 @@ def _project(layer: Any, x: Tensor, residual: Tensor | None) -> Tensor:
 
 
 def _known(layer: Any, x: Tensor, product: Tensor, given: Tensor) -> Tensor:
-    return product if given is x else layer(given)  # type: ignore[no-any-return]
+    return product if given is x else layer(given)
 
 
 def _join(layers: Sequence[Any]) -> None:

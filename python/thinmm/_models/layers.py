@@ -53,7 +53,9 @@ class Layer(Tried):
             self._parameters[name] = parameters.convert(window, fn)  # type: ignore[assignment]
         # PyTorch converts the rest on a twin, so that other threads never miss a weight here.
         twin: Any = object.__new__(self._original)
-        others = {name: each for name, each in self._parameters.items() if name not in windows}
+        others: dict[str, Any] = {
+            n: each for n, each in self._parameters.items() if n not in windows
+        }
         vars(twin).update(vars(self), _parameters=others)
         shards = {name: parameters.cell_of(sharded.local(each)) for name, each in others.items()}
         twin._apply(fn, recurse)
@@ -146,7 +148,7 @@ class Conv1D(Linear):
     _attempts = (is_conv1d,)
     _transposed = True
 
-    def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
+    def forward(self, x: Tensor) -> Tensor:
         return Linear.forward(self, x)
 
 
@@ -296,7 +298,7 @@ def _joint_bias(biases: Sequence[Any]) -> Tensor | None:
     for part in parts:
         if part is None or part.ndim != 1:
             return None
-    return parts[0] if len(parts) == 1 else torch.cat(parts)  # type: ignore[no-any-return]
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
 def _own_parameters(layers: Sequence[Any]) -> tuple[list[Any], list[Any]]:

@@ -85,7 +85,7 @@ def convert(parameter: Window, function: Callable[[Tensor], Tensor]) -> Tensor:
         target = function(probe)
         if (target.dtype, target.device) == (probe.dtype, probe.device):
             if target.is_cpu and target.is_shared():
-                parameter.share_memory_()
+                parameter.share_memory_()  # type: ignore[no-untyped-call]
             return parameter
         converted = _converted(parameter, function, target)
         is_kept = torch._has_compatible_shallow_copy_type(probe, target)

@@ -79,7 +79,7 @@ class Store:
         with torch.inference_mode(False):
             if format not in FORMATS:
                 return Store(nn.Parameter(matrix.contiguous(), requires_grad=False), format)
-            packed = _packing.pack(matrix, format, quantize=is_lossy(format))  # type: ignore[arg-type]
+            packed = _packing.pack(matrix, format, quantize=is_lossy(format))
         packed._quantized = False  # A write gives it codes.
         return Store(packed, format, matrix.dtype if is_lossy(format) else None)
 

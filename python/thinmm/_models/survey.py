@@ -128,7 +128,7 @@ def _site(name: str, module: nn.Module, parent: nn.Module | None) -> Site | str 
     elif isinstance(kind := experts.kind_of(module, parent), type):
         return Site(name, module, kind, experts.stack_names(module), experts.is_transposed(module))
     else:
-        return kind  # type: ignore[no-any-return]
+        return kind
     cls = original_class(module)
     is_subclass = cls is not nn.Linear and not _is_conv1d(cls)
     if is_subclass and nn.utils.parametrize.is_parametrized(module):

@@ -9,7 +9,7 @@ import functools
 import inspect
 import types
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -45,7 +45,8 @@ class Verdict:
             part: Any = module
             for name in path:
                 part = part._modules.get(name)
-            if type(part) is not cls or is_unobserved(part) != was_unobserved:
+            has_its_class = type(part) is cls
+            if not has_its_class or is_unobserved(part) != was_unobserved:
                 return False
             if settings and not _still_has(part, settings):
                 return False
@@ -208,7 +209,7 @@ def judge(module: nn.Module, attempt: Attempt) -> Verdict:
 class Tried(Variant):
     """A variant with paths that it takes only once they are earned."""
 
-    _added_attributes: Any = ("_verdicts",)
+    _added_attributes: ClassVar[tuple[str, ...]] = ("_verdicts",)
     _attempts: tuple[Attempt, ...] = ()  # Made at once, since compiled code cannot make them.
     _verdicts: dict[str, Verdict]
 

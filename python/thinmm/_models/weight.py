@@ -96,7 +96,7 @@ class PackedTensor(Window):
         return values.__dlpack__(**options)
 
     def is_shared(self) -> bool:
-        return self._values.is_shared()
+        return bool(self._values.is_shared())
 
     def share_memory_(self) -> "PackedTensor":
         store = self._cell.store
@@ -271,7 +271,7 @@ def settle(window: Window, even_if_held: bool = False) -> Tensor:
     """Makes a window whose cell has fallen back an ordinary tensor, and returns its memory."""
     with changing, torch.inference_mode(False):
         if not isinstance(window, Window):  # Another thread was first.
-            return window.detach()  # type: ignore[unreachable]
+            return window.detach()
         memory = read(window)
         if window.is_leaf and (even_if_held or not is_held_by_pytorch(window)):
             transplant([(window, dress(memory.detach(), window))])
@@ -285,12 +285,12 @@ def yield_to_tracing(window: Window) -> None:
     is_tracing = getattr(sys.modules.get("torch.jit._trace"), "_trace_module_map", None) is not None
     if (is_tracing or torch._C._is_tracing()) and not window._cell.store.why_it_stays_packed():
         if state := torch._C._get_tracing_state():  # The unpacking is no part of the trace.
-            torch._C._set_tracing_state(None)
+            torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
         try:
             fall_back(window, "TorchScript")
         finally:
             if state:
-                torch._C._set_tracing_state(state)
+                torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
 
 
 def _give_memory(window: Window, memory: Tensor) -> None:

@@ -50,12 +50,21 @@ def test_empty_dimensions_give_an_empty_result_or_the_bias(m, n, k, format, devi
     )
 
 
+@pytest.fixture
+def exact_cublas():
+    """Off Hopper the larger M go to cuBLAS, which by default rounds partial sums."""
+    settings = torch.backends.cuda.matmul
+    before = settings.allow_bf16_reduced_precision_reduction
+    settings.allow_bf16_reduced_precision_reduction = False
+    yield
+    settings.allow_bf16_reduced_precision_reduction = before
+
+
+@pytest.mark.usefixtures("exact_cublas")
 @pytest.mark.parametrize("batch_invariant", [False, True])
 @pytest.mark.parametrize("format", ["plain", "lossless", "fp8"])
 @pytest.mark.parametrize("n", [1, 8, 50257])
-def test_narrow_and_odd_n_work_at_every_m(n, format, batch_invariant, device, monkeypatch):
-    # Off Hopper the larger M go to cuBLAS, which by default rounds partial sums.
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_bf16_reduced_precision_reduction", False)
+def test_narrow_and_odd_n_work_at_every_m(n, format, batch_invariant, device):
     source = Values(device)
     is_quick = device == "cuda" or n < 100
     k, counts = (2048, range(1, 129)) if is_quick else (16, (1, 3, 25))
