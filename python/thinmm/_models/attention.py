@@ -21,7 +21,9 @@ class Proxy:
     """Has the attributes that it is given, and for all others is the real object."""
 
     def __init__(self, real: Any, **attributes: Any) -> None:
-        self.__dict__.update(attributes, real=real)
+        # One at a time: PyTorch 2.11 cannot compile an update of `__dict__`.
+        for name, value in {**attributes, "real": real}.items():
+            object.__setattr__(self, name, value)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.real, name)
