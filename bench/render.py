@@ -49,12 +49,15 @@ def render(path: Path) -> str:
     notes = [f"{run['hardware']}."]
     if document["format"] == tables.TABLE_FORMAT:
         found = [Table(*(document[key] for key in Table._fields))]
+        notes += [] if document.get("complete", True) else ["The run was cut off."]
     elif document["format"] == "thinmm-tune-1":
         found = [tuning_table(document)]
         notes += [] if document["complete"] else ["The run was cut off."]
     else:
         results = load_results(path)
         found, notes = tables.summary_tables(results), tables.notes(results)
+        if (against_rivals := tables.rival_table(results)).rows:
+            found.append(against_rivals)
     versions = f"PyTorch {run['torch']}, " if run["torch"] else ""
     source = f"{versions}commit {run['commit'] or 'unknown'}: `{run['command']}`"
     return "\n\n".join([*map(markdown, found), "\n".join([*map(as_text, notes), source])]) + "\n"
