@@ -165,7 +165,7 @@ def test_the_speed_script_makes_its_two_tables(tmp_path, monkeypatch):
     assert [row[2:4] for row in steps.rows] == [["1", "256"], ["2", "300"]] * 2
 
 
-def test_the_checkpoint_script_makes_its_three_tables(folder, monkeypatch):
+def test_the_checkpoint_script_makes_its_tables(folder, monkeypatch):
     monkeypatch.setattr(checkpoints, "WINDOW_TOKENS", 16)
     monkeypatch.setattr(checkpoints, "ROUNDS", 1)
     monkeypatch.setattr(checkpoints, "NEW_TOKENS", 2)
@@ -173,5 +173,8 @@ def test_the_checkpoint_script_makes_its_three_tables(folder, monkeypatch):
     assert int(matrices) == 8 and 12 < float(bits) <= float(worst) < 13
     rows = checkpoints.accuracy([folder], "cpu", "Some text to be cut up. " * 2).rows
     errors = {row[1]: float(row[2].rstrip("%")) for row in rows}
-    assert 0 == errors["fp32"] < errors["lossless"] < errors["fp8"] / 2
+    assert 0 == errors["fp32"] < errors["lossless"] < 2 * errors["unchanged"]
+    rows = checkpoints.formats([folder], "cpu", "Some text to be cut up. " * 2).rows
+    bits = {row[1]: float(row[2]) for row in rows}
+    assert 4 < bits["int4"] < bits["int8"] < bits["fp32"]
     assert [row[1] for row in checkpoints.speed([folder], "cpu").rows] == ["1", "8"]
