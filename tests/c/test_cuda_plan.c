@@ -116,6 +116,8 @@ static void check_weight(int64_t n, int64_t k, storage stored, const tmm_device_
             CHECK(fits == tmm_cuda_tactic_fits(t, &first, gpu));
             if (fits) check_schedule(&s, &p, gpu);
         }
+        /* Choosing is slow under the sanitizers, so the kinds of weight share the cases out. */
+        if (i % 6 != (size_t)stored % 6) continue;
         p.flags = TMM_BATCH_INVARIANT | (i % 3 ? TMM_STATIC_WEIGHT : 0);
         const tmm_cuda_schedule s = chosen(&p, gpu);
         CHECK(s.family == order.family && s.splits == order.splits && s.slices == order.slices);

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 _INSTRUCTION = re.compile(r"\s+/\*([0-9a-f]{4,})\*/\s+(@!?U?P\w+ )?([\w.]+) ?(.*?)\s*;")
+_JUMP_TABLE = re.compile(r"Offset of Indirect Branch: (\w+).*\s+Targets:((?:\s+0x\w+)+)")
 
 
 class Instruction(NamedTuple):
@@ -39,9 +40,29 @@ def extract(library, folder):
     return sorted(Path(folder).iterdir())
 
 
+def _dump(what, path):
+    command = ["cuobjdump", f"--dump-{what}", str(path)]
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def _jump_tables(path):
+    """Returns {kernel: {address of an indirect branch: its targets}}."""
+    sections = re.split(r"^\.nv\.info\.(\S+)$", _dump("elf", path), flags=re.MULTILINE)
+    return {
+        kernel: {int(at, 16): targets.split() for at, targets in _JUMP_TABLE.findall(section)}
+        for kernel, section in zip(sections[1::2], sections[2::2], strict=True)
+    }
+
+
 def disassemble(path):
-    command = ["cuobjdump", "--dump-sass", str(path)]
-    return parse(subprocess.run(command, capture_output=True, text=True, check=True).stdout)
+    """As `parse`. The operands of an indirect branch become its possible targets."""
+    kernels, tables = parse(_dump("sass", path)), None
+    for (_, kernel), code in kernels.items():
+        for instruction in code:
+            if instruction.opcode.startswith("BRX"):
+                tables = tables or _jump_tables(path)
+                instruction.operands[:] = tables[kernel][instruction.address]
+    return kernels
 
 
 def main_loops(code):
@@ -74,13 +95,15 @@ def reachable_states(code, start, step):
         yield instruction, state
         after = step(instruction, state)
         kind = instruction.opcode.split(".")[0]
-        assert kind not in ("BRX", "JMX"), "an indirect branch hides the control flow"
+        assert kind != "JMX", "an indirect jump hides the control flow"
+        if kind in ("BRX", "BRXU"):
+            pending += [(position[int(target, 16)], after) for target in instruction.operands]
         if kind in ("BRA", "CALL"):
             pending.append((position[int(instruction.operands[-1], 16)], after))
         if instruction.conditional:
             pending.append((i + 1, state))
         may_not_jump = kind == "BRA" and len(instruction.operands) > 1
-        if kind not in ("BRA", "EXIT", "RET") or may_not_jump:
+        if kind not in ("BRA", "BRX", "BRXU", "EXIT", "RET") or may_not_jump:
             pending.append((i + 1, after))
 
 
