@@ -11,14 +11,14 @@ from thinmm._bench.race import measure_modes
 from thinmm._bench.results import PEERS, Results, load_results, rival_mode
 from thinmm._bench.rivals import load_rivals
 from thinmm._bench.summary import summarise
-from thinmm._bench.workload import MODES, Workload, check_memory
+from thinmm._bench.workload import CODINGS, MODES, Workload, check_memory
 from thinmm._errors import error
 from thinmm.cli import _decode, _experts, _measuring
 from thinmm.cli._terminal import console, print_table, printable
 
 _QUICK_MODES = {"cpu": ("default", "lossless"), "cuda": ("default", "static", "lossless")}
 # The suite's largest layer in every mode at once would not fit in an 80 GB GPU.
-FULL_MODES = ("default", "static", "invariant", "tiled", "lossless", "fp8", "int4")
+FULL_MODES = (*(mode for mode in MODES if mode not in CODINGS), "int4")
 _LONGEST_CASE_TABLE = 150
 
 
