@@ -7,6 +7,18 @@
 
 namespace tmm {
 
+// A value that is known only when all of a unit's x has been loaded. The last sum will do, unless
+// ptxas reorders the groups of tokens, as it does with eight unscaled ones. test_sass.py checks it.
+template <tmm_encoding ENCODING, int COUNT>
+TMM_DEVICE uint32_t after_every_load(const float (&sums)[COUNT]) {
+    uint32_t bits = __float_as_uint(sums[COUNT - 1]);
+    if constexpr (COUNT > 16 && Traits<ENCODING>::SPAN_STRIPS == 0) {
+#pragma unroll
+        for (int i = 3; i < COUNT - 1; i += 4) bits |= __float_as_uint(sums[i]);
+    }
+    return bits;
+}
+
 template <typename T, tmm_encoding ENCODING, int TOKENS>
 __global__ void __maxnreg__(tmm_registers(TMM_FAMILY_TMA, ENCODING, 1, TOKENS))
     ring_mma_kernel(const __grid_constant__ Arguments a, const __grid_constant__ CUtensorMap x_map,
@@ -29,7 +41,7 @@ __global__ void __maxnreg__(tmm_registers(TMM_FAMILY_TMA, ENCODING, 1, TOKENS))
                 multiply_unit<T, ENCODING>(sums, reader, unit, x);
                 // An arrival can overtake the loads before it, so it is made to depend on them.
                 auto stage = walk.advance();
-                stage.barrier += __float_as_uint(sums[TOKENS / 2 - 1]) & a.zero;
+                stage.barrier += after_every_load<ENCODING>(sums) & a.zero;
                 walk.hand_back(stage);
                 x.address += walk.slices * chunk_bytes;
                 if (walk.ring.stage < walk.slices) x.address -= a.block.x_ring_bytes;
