@@ -2,14 +2,7 @@
 #include "cuda/common/launch.h"
 #include "cuda/formats/pack.h"
 #include "cuda/plan/plan.h"
-#include "cuda/runtime/runtime.h"
-
-#define RETURN_ON_DEVICE(device, work, err)                  \
-    int previous = 0;                                        \
-    TMM_TRY(tmm_cuda_enter((device).index, &previous, err)); \
-    const tmm_status status = (work);                        \
-    tmm_cuda_leave((device).index, previous);                \
-    return status
+#include "cuda/runtime/on_device.h"
 
 /* Whole 16-byte pieces, so that every kernel can read the rows. */
 static int64_t prepared_row_length(const tmm_problem *problem) {
@@ -41,7 +34,7 @@ static tmm_status launch(int32_t tactic, const tmm_problem *problem, const tmm_d
 
 static tmm_status multiply(int32_t tactic, const tmm_problem *problem, const tmm_device_info *info,
                            void *stream, tmm_error *err) {
-    RETURN_ON_DEVICE(problem->device, launch(tactic, problem, info, stream, err), err);
+    RETURN_ON_DEVICE(problem->device.index, launch(tactic, problem, info, stream, err), err);
 }
 
 static int64_t packed_min_bytes(const tmm_weight *packed) {
@@ -49,26 +42,27 @@ static int64_t packed_min_bytes(const tmm_weight *packed) {
 }
 
 static tmm_status pack_plan(tmm_weight *packed, const tmm_pack_source *source, tmm_error *err) {
-    RETURN_ON_DEVICE(packed->device, tmm_cuda_pack_plan(packed, source, err), err);
+    RETURN_ON_DEVICE(packed->device.index, tmm_cuda_pack_plan(packed, source, err), err);
 }
 
 static tmm_status pack(const tmm_weight *packed, const tmm_pack_source *source, tmm_error *err) {
-    RETURN_ON_DEVICE(packed->device, tmm_cuda_pack(packed, source, err), err);
+    RETURN_ON_DEVICE(packed->device.index, tmm_cuda_pack(packed, source, err), err);
 }
 
 static tmm_status unpack(const tmm_weight *packed, const tmm_unpack_target *target,
                          tmm_error *err) {
-    RETURN_ON_DEVICE(packed->device, tmm_cuda_unpack(packed, target, err), err);
+    RETURN_ON_DEVICE(packed->device.index, tmm_cuda_unpack(packed, target, err), err);
 }
 
 static tmm_status unpack_part(const tmm_weight *packed, tmm_part part, const tmm_operand *out,
                               void *stream, tmm_error *err) {
-    RETURN_ON_DEVICE(packed->device, tmm_cuda_unpack_part(packed, part, out, stream, err), err);
+    RETURN_ON_DEVICE(packed->device.index, tmm_cuda_unpack_part(packed, part, out, stream, err),
+                     err);
 }
 
 static tmm_status read_bytes(void *host, const void *memory, int64_t bytes, tmm_device device,
                              void *stream, tmm_error *err) {
-    RETURN_ON_DEVICE(device, tmm_cuda_read_bytes(host, memory, bytes, stream, err), err);
+    RETURN_ON_DEVICE(device.index, tmm_cuda_read_bytes(host, memory, bytes, stream, err), err);
 }
 
 const tmm_backend *tmm_cuda_backend(void) {

@@ -1,13 +1,6 @@
 /* The decoder's operations on CUDA, and the graph that holds a step. */
 #include "cuda/decoder/decoder.h"
-#include "cuda/runtime/runtime.h"
-
-#define RETURN_ON_DEVICE(index, work, err)          \
-    int previous = 0;                               \
-    TMM_TRY(tmm_cuda_enter(index, &previous, err)); \
-    const tmm_status status = (work);               \
-    tmm_cuda_leave(index, previous);                \
-    return status
+#include "cuda/runtime/on_device.h"
 
 static tmm_status rescale(const tmm_rescale_problem *problem, const tmm_device_info *info,
                           void *stream, tmm_error *err) {

@@ -8,6 +8,7 @@
 #include <string.h>
 
 #include "cuda/experts/launches.h"
+#include "cuda/runtime/on_device.h"
 #include "gemm/memo.h"
 
 enum { SECTION_ALIGNMENT = 256, FEW_TOKENS_AN_EXPERT = 32, SHORT_GROUP = 32, LONG_GROUP = 128 };
@@ -239,19 +240,11 @@ static tmm_status run_passes(const tmm_experts_problem *p, const tmm_device_info
 }
 
 static tmm_status run(const tmm_experts_problem *p, const tmm_device_info *info, tmm_error *err) {
-    int previous = 0;
-    TMM_TRY(tmm_cuda_enter(p->device.index, &previous, err));
-    const tmm_status status = run_passes(p, info, err);
-    tmm_cuda_leave(p->device.index, previous);
-    return status;
+    RETURN_ON_DEVICE(p->device.index, run_passes(p, info, err), err);
 }
 
 static tmm_status route(const tmm_route_problem *p, const tmm_device_info *info, tmm_error *err) {
-    int previous = 0;
-    TMM_TRY(tmm_cuda_enter(p->device.index, &previous, err));
-    const tmm_status status = tmm_cuda_launch_route(p, info, err);
-    tmm_cuda_leave(p->device.index, previous);
-    return status;
+    RETURN_ON_DEVICE(p->device.index, tmm_cuda_launch_route(p, info, err), err);
 }
 
 const tmm_experts_backend *tmm_cuda_experts(void) {
