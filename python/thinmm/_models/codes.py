@@ -9,17 +9,17 @@ from torch import Tensor
 from thinmm import _packing
 from thinmm._packed import PackedWeight
 
-_BLOCK = 128
+BLOCK_SPAN = 128  # The rows, and the columns, that share a block scale.
 _BY_ROW = ("scale", "zero", "offset", "row_scale")
 
 
-def _bytes(tensor: Tensor) -> Tensor:
+def as_bytes(tensor: Tensor) -> Tensor:
     """PyTorch lacks most operations on 8-bit floats."""
     return tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
 
 
 def _cat(tensors: Sequence[Tensor]) -> Tensor:
-    return torch.cat([_bytes(tensor) for tensor in tensors]).view(tensors[0].dtype)
+    return torch.cat([as_bytes(tensor) for tensor in tensors]).view(tensors[0].dtype)
 
 
 def _parts(packed: PackedWeight) -> dict[str, Any]:
@@ -27,8 +27,8 @@ def _parts(packed: PackedWeight) -> dict[str, Any]:
     parts, count = dict(packed.parts()), packed.shape[0]
     scale = parts["scale"]
     if scale.shape[1] == 1 and len(scale) != count:
-        span = count if len(scale) == 1 else _BLOCK
-        parts["scale"] = _bytes(scale).repeat_interleave(span, 0)[:count].view(scale.dtype)
+        span = count if len(scale) == 1 else BLOCK_SPAN
+        parts["scale"] = as_bytes(scale).repeat_interleave(span, 0)[:count].view(scale.dtype)
     return parts
 
 
@@ -52,7 +52,7 @@ def join(weights: Sequence[PackedWeight]) -> PackedWeight | None:
     first, *others = map(_kind, weights, parts)
     if any(kind != first for kind in others):
         return None
-    if _has_blocks(weights[0], parts[0]) and any(w.shape[0] % _BLOCK for w in weights[:-1]):
+    if _has_blocks(weights[0], parts[0]) and any(w.shape[0] % BLOCK_SPAN for w in weights[:-1]):
         return None
     joined: dict[str, Any] = {
         name: _cat([each[name] for each in parts]) if name in _BY_ROW and part is not None else part
@@ -64,7 +64,7 @@ def join(weights: Sequence[PackedWeight]) -> PackedWeight | None:
 def rows(packed: PackedWeight, first: int, end: int) -> PackedWeight:
     """A copy of some rows of a matrix. With block scales, `first` starts a block."""
     parts = _parts(packed)
-    span = _BLOCK if _has_blocks(packed, parts) else 1
+    span = BLOCK_SPAN if _has_blocks(packed, parts) else 1
     cut = {
         name: part[first // span : -(-end // span)]
         if name in _BY_ROW and part is not None
@@ -78,9 +78,9 @@ def round_rows_into(packed: PackedWeight, chosen: Tensor, values: Tensor) -> Non
     """Replaces the rows that the mask `chosen` picks, in a weight that thinmm quantised."""
     fresh = _packing.pack(values, packed.format, quantize=True)
     codes, parts, fresh_parts = _packing.unpack(packed), packed.parts(), _parts(fresh)
-    _bytes(codes)[chosen] = _bytes(_packing.unpack(fresh))
+    as_bytes(codes)[chosen] = as_bytes(_packing.unpack(fresh))
     for name in _BY_ROW:
         if parts.get(name) is not None:
-            _bytes(parts[name])[chosen] = _bytes(fresh_parts[name])
+            as_bytes(parts[name])[chosen] = as_bytes(fresh_parts[name])
     arrays: dict[str, Any] = {n: p for n, p in parts.items() if isinstance(p, Tensor)}
     _packing.repack(packed, codes, **arrays)

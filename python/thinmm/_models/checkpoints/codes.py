@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 import thinmm
-
-FP8_BLOCK = 128
+from thinmm._models.codes import BLOCK_SPAN, as_bytes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +47,7 @@ class Codes:
         """With blocks, the rows must be consecutive and start a block."""
         if not self.has_blocks:
             return self.with_all_rows().map(lambda part: part[..., rows, :])
-        blocks = slice(rows.start // FP8_BLOCK, -(-rows.stop // FP8_BLOCK))
+        blocks = slice(rows.start // BLOCK_SPAN, -(-rows.stop // BLOCK_SPAN))
         return Codes(
             "fp8", self.codes[..., rows, :], {"scale": self.parts["scale"][..., blocks, :]}
         )
@@ -99,8 +98,8 @@ def why_not_joined(weights: Sequence[Codes], interleaved: bool = False) -> str |
         theirs = other.group_index
         if theirs is not order and (theirs is None or order is None or not theirs.equal(order)):
             return "differ in their activation order"
-    if first.has_blocks and any(interleaved or w.rows % FP8_BLOCK for w in weights[:-1]):
-        return f"do not fill blocks of {FP8_BLOCK} rows"
+    if first.has_blocks and any(interleaved or w.rows % BLOCK_SPAN for w in weights[:-1]):
+        return f"do not fill blocks of {BLOCK_SPAN} rows"
     return None
 
 
@@ -110,8 +109,8 @@ def join(weights: Sequence[Codes], interleaved: bool = False) -> Codes:
         return weights[0]
 
     def together(tensors: list[Tensor]) -> Tensor:
-        as_bytes = [_portable(tensor) for tensor in tensors]
-        rows = torch.stack(as_bytes, -2).flatten(-3, -2) if interleaved else torch.cat(as_bytes, -2)
+        parts = [as_bytes(tensor) for tensor in tensors]
+        rows = torch.stack(parts, -2).flatten(-3, -2) if interleaved else torch.cat(parts, -2)
         return rows.view(tensors[0].dtype)
 
     whole = [weight.with_all_rows() for weight in weights]
@@ -133,8 +132,3 @@ def stack(experts: Iterator[Codes], count: int) -> Codes:
         return stacked
     group_index = torch.stack([shuffled.sort().values if o is None else o for o in orders])
     return dataclasses.replace(stacked, group_index=group_index)
-
-
-def _portable(tensor: Tensor) -> Tensor:
-    """Not every PyTorch concatenates 8-bit floats."""
-    return tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor

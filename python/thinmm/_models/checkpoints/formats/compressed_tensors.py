@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from thinmm._models.checkpoints.codes import FP8_BLOCK, Codes, usual_zero
+from thinmm._models.checkpoints.codes import Codes, usual_zero
 from thinmm._models.checkpoints.fields import as_bytes, as_words, pair_up, split_fields, word_count
 from thinmm._models.checkpoints.format import (
     FLOATS,
@@ -23,6 +23,7 @@ from thinmm._models.checkpoints.format import (
 from thinmm._models.checkpoints.formats.fp8 import fp8_scheme, read_fp8
 from thinmm._models.checkpoints.formats.gptq import take_group_index
 from thinmm._models.checkpoints.formats.mxfp4 import read_e2m1
+from thinmm._models.codes import BLOCK_SPAN
 
 _PARTS = ("packed", "scale", "zero_point", "shape", "global_scale", "g_idx")
 
@@ -151,7 +152,7 @@ def write(weight: Codes, k: int) -> tuple[dict[str, Any], dict[str, Tensor]]:
         layout, tensors = "float-quantized", {"weight": weight.codes}
         weights = {"type": "float", "num_bits": 8, "strategy": "channel"}
         if weight.has_blocks:
-            weights |= {"strategy": "block", "block_structure": [FP8_BLOCK, FP8_BLOCK]}
+            weights |= {"strategy": "block", "block_structure": [BLOCK_SPAN, BLOCK_SPAN]}
         scale = weight.with_all_rows().parts["scale"]
     elif weight.format == "mxfp4":
         layout, tensors = "mxfp4-pack-quantized", {"weight_packed": weight.codes}

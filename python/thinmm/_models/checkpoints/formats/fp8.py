@@ -2,7 +2,7 @@
 
 import torch
 
-from thinmm._models.checkpoints.codes import FP8_BLOCK, Codes
+from thinmm._models.checkpoints.codes import Codes
 from thinmm._models.checkpoints.format import (
     FLOATS,
     Format,
@@ -13,6 +13,7 @@ from thinmm._models.checkpoints.format import (
     name_list,
 )
 from thinmm._models.checkpoints.formats.mxfp4 import E8M0, read_e2m1
+from thinmm._models.codes import BLOCK_SPAN
 
 
 class Fp8(Format):
@@ -44,7 +45,7 @@ class Fp8(Format):
 
 
 def fp8_scheme(block: list[int] | None) -> Scheme:
-    if block and list(block) != [FP8_BLOCK, FP8_BLOCK]:
+    if block and list(block) != [BLOCK_SPAN, BLOCK_SPAN]:
         raise Unsupported(f"fp8 in blocks of {' x '.join(map(str, block))}")
     return Scheme("fp8", variant="blocks" if block else "")
 
@@ -54,7 +55,7 @@ def read_fp8(stored: Stored, scale_name: str, scheme: Scheme) -> Codes:
     n, k, dtypes = stored.n, stored.k, (*FLOATS, *E8M0)
     codes = stored.take("weight", [torch.float8_e4m3fn], (n, k))
     if scheme.variant == "blocks":
-        down, across = -(-n // FP8_BLOCK), -(-k // FP8_BLOCK)
+        down, across = -(-n // BLOCK_SPAN), -(-k // BLOCK_SPAN)
         scale = stored.take(scale_name, dtypes, (down, across), (down, 1, across, 1))
     elif scale_name in stored and stored.unread[scale_name].numel() == codes[..., 0, 0].numel():
         scale = stored.take_number(scale_name, dtypes)

@@ -1,6 +1,6 @@
 """NVIDIA ModelOpt's NVFP4 and fp8."""
 
-from thinmm._models.checkpoints.codes import FP8_BLOCK, Codes
+from thinmm._models.checkpoints.codes import Codes
 from thinmm._models.checkpoints.format import (
     Format,
     Scheme,
@@ -11,6 +11,7 @@ from thinmm._models.checkpoints.format import (
 )
 from thinmm._models.checkpoints.formats.fp8 import fp8_scheme, read_fp8
 from thinmm._models.checkpoints.formats.mxfp4 import read_e2m1
+from thinmm._models.codes import BLOCK_SPAN
 
 _SCHEMES = {
     None: None,  # Only the key-value cache is quantised.
@@ -18,7 +19,7 @@ _SCHEMES = {
     "W4A16_NVFP4": Scheme("nvfp4", 16),
     "FP8": fp8_scheme(None),
     "FP8_PER_CHANNEL_PER_TOKEN": fp8_scheme(None),
-    "FP8_PB_WO": fp8_scheme([FP8_BLOCK, FP8_BLOCK]),
+    "FP8_PB_WO": fp8_scheme([BLOCK_SPAN, BLOCK_SPAN]),
 }
 
 
