@@ -60,19 +60,8 @@ TMM_DEVICE void multiply_chunk(float (&sums)[PANELS][TOKENS / 2], const Reader (
     }
 }
 
-// Code for 8.x would spill in the main loop of the widest instance with offsets. That one's blocks
-// are small enough for more registers, though fewer of them then share a multiprocessor.
-template <tmm_encoding ENCODING, int TOKENS>
-constexpr int EXTRA_REGISTERS =
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 900
-    Traits<ENCODING>::HAS_OFFSETS &&TOKENS > 16 ? 40 : 0;
-#else
-    0;
-#endif
-
 template <typename T, tmm_encoding ENCODING, int PANELS, int TOKENS, bool ANY_STRIDES>
-__global__ void __maxnreg__(tmm_registers(TMM_FAMILY_MMA, ENCODING, PANELS, TOKENS) +
-                            (EXTRA_REGISTERS<ENCODING, TOKENS>))
+__global__ void __maxnreg__(tmm_registers(TMM_FAMILY_MMA, ENCODING, PANELS, TOKENS, BEFORE_HOPPER))
     mma_kernel(const __grid_constant__ Arguments a) {
     constexpr int GROUPS = TOKENS / TMM_GROUP, LINES = Traits<ENCODING>::LINES;
     static_assert(PANELS * GROUPS * TMM_FRAGMENT_BYTES <= TOKENS * TMM_ROW_BYTES,

@@ -139,7 +139,8 @@ tmm_block_layout tmm_cuda_block_layout(const tmm_cuda_schedule *s, const tmm_cud
 int32_t tmm_cuda_resident_blocks(const tmm_cuda_schedule *s, const tmm_cuda_layout *layout,
                                  int64_t m, const tmm_device_info *info) {
     const tmm_block_layout block = tmm_cuda_block_layout(s, layout, m);
-    const int32_t registers = tmm_registers(s->family, layout->encoding, s->panels, s->tokens);
+    const int32_t registers =
+        tmm_registers(s->family, layout->encoding, s->panels, s->tokens, info->capability < 90);
     const int32_t by_registers = 4 * (TMM_REGISTERS_PER_LANE / registers) / block.warps;
     const int32_t by_memory =
         info->shared_bytes_per_core / (block.shared_bytes + TMM_RESERVED_SHARED_BYTES);

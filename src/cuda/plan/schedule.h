@@ -66,10 +66,11 @@ TMM_CONSTANT bool tmm_meets_at_end(tmm_cuda_family family, int32_t tokens) {
 /* A thread's registers decide how many blocks share a multiprocessor. Too few are far worse than
  * too many: a spilled register is read back from L2, just before the last stores. */
 TMM_CONSTANT int32_t tmm_registers(tmm_cuda_family family, tmm_encoding encoding, int32_t panels,
-                                   int32_t tokens) {
+                                   int32_t tokens, bool before_hopper) {
     const tmm_encoding_traits traits = tmm_traits_of(encoding);
     const bool deep = traits.chunk > TMM_LINE;
     if (family == TMM_FAMILY_MMA) {
+        if (before_hopper && traits.offsets && tokens > 16) return 168;
         if (tokens > 16 || (deep && tokens > 8 && panels > 1)) return 128;
         if (deep) return panels > 1 || tokens > 8 || traits.span == TMM_STRIP ? 96 : 80;
         if (traits.trailer_bytes) return 96;

@@ -22,11 +22,20 @@
 
 namespace tmm {
 
+constexpr bool BEFORE_HOPPER = true TMM_ON_HOPPER(&&false);
+
 template <typename T>
 constexpr bool is_bf16 = std::is_same_v<T, __nv_bfloat16>;
 
 TMM_DEVICE uint32_t shared_address(const void *pointer) {
     return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// The L2 policy of weights. They are read once, and should not push out x or the kernels' code.
+TMM_DEVICE uint64_t evict_first() {
+    uint64_t policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+    return policy;
 }
 
 TMM_DEVICE uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selectors) {

@@ -18,14 +18,6 @@ constexpr bool HAS_TMA = false TMM_ON_HOPPER(|| true);
 #define TMM_OWN_SHARED "shared::cluster"
 #endif
 
-// Policies for L2. A weight is read once, and should not push out what is read again.
-
-TMM_DEVICE uint64_t evict_first() {
-    uint64_t policy = 0;
-    TMM_ON_HOPPER(asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy)));
-    return policy;
-}
-
 TMM_DEVICE uint64_t evict_normally() {
     uint64_t policy = 0;
     TMM_ON_HOPPER(asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy)));

@@ -91,7 +91,7 @@ TMM_DEVICE void consume_by_mma(const Arguments &a, float (&own_sums)[SUMS], Walk
 }
 
 template <typename T, tmm_encoding ENCODING, int TOKENS>
-__global__ void __maxnreg__(tmm_registers(TMM_FAMILY_TMA, ENCODING, 1, TOKENS))
+__global__ void __maxnreg__(tmm_registers(TMM_FAMILY_TMA, ENCODING, 1, TOKENS, BEFORE_HOPPER))
     ring_mma_kernel(const __grid_constant__ Arguments a, const __grid_constant__ CUtensorMap x_map,
                     const __grid_constant__ CUtensorMap weight_map) {
     run_ring<T, ENCODING, TOKENS, false>(

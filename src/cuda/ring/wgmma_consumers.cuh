@@ -176,7 +176,7 @@ TMM_DEVICE void consume_strips(float (&sums)[SUMS], Walk<Ring> walk, const Reade
 }
 
 template <typename T, tmm_encoding ENCODING, int TOKENS>
-__global__ void __maxnreg__(tmm_registers(TMM_FAMILY_WGMMA, ENCODING, 1, TOKENS))
+__global__ void __maxnreg__(tmm_registers(TMM_FAMILY_WGMMA, ENCODING, 1, TOKENS, BEFORE_HOPPER))
     wgmma_kernel(const __grid_constant__ Arguments a, const __grid_constant__ CUtensorMap x_map,
                  const __grid_constant__ CUtensorMap weight_map) {
     run_ring<T, ENCODING, TOKENS, true>(
