@@ -68,6 +68,16 @@ static tmm_status find_in_driver(const char *name, void **function, tmm_error *e
         "find a driver function", err);
 }
 
+/* Without it, a Hopper runs the PTX that is there for later GPUs. */
+static bool has_wgmma_code(void) {
+#ifdef TMM_WITHOUT_WGMMA
+    return false;
+#else
+    const char *only_ptx = getenv("CUDA_FORCE_PTX_JIT");
+    return !only_ptx || strcmp(only_ptx, "1") != 0;
+#endif
+}
+
 /* So that the paths of other GPUs can be tested and timed on Hopper. */
 static tmm_status imitate_if_asked(tmm_device_info *info, tmm_error *err) {
     const char *wanted = getenv("THINMM_GPU_PATH");
@@ -100,9 +110,8 @@ static tmm_status look_up(int32_t index, tmm_error *err) {
     /* Two transfers a cycle. */
     info->reserved[TMM_INFO_PEAK_BYTES_A_MICROSECOND] =
         (int64_t)kilohertz * device.memoryBusWidth / 4000;
-#ifdef TMM_WITHOUT_WGMMA /* A Hopper can still run the PTX that is there for later GPUs. */
-    if (info->capability == TMM_HOPPER) *info = tmm_cuda_imitation(*info, false);
-#endif
+    if (info->capability == TMM_HOPPER && !has_wgmma_code())
+        *info = tmm_cuda_imitation(*info, false);
     TMM_TRY(imitate_if_asked(info, err));
     (void)snprintf(info->name, sizeof info->name, "%.*s", (int)sizeof info->name - 1, device.name);
     (void)snprintf(info->isa, sizeof info->isa, "sm_%d", info->capability);

@@ -16,8 +16,7 @@ def test_the_ptx_is_right_and_waits_for_a_late_writer(tmp_path):
     library = neighbours.build(tmp_path, thinmm.devices()[1].capability)
     program = subprocess.run(
         [sys.executable, Path(__file__).with_name("from_ptx.py"), library],
-        # Hopper's own kernels have no PTX, since no later GPU could run it.
-        env={**os.environ, "CUDA_FORCE_PTX_JIT": "1", "THINMM_GPU_PATH": "tma"},
+        env={**os.environ, "CUDA_FORCE_PTX_JIT": "1"},
         capture_output=True,
         text=True,
         timeout=180,
