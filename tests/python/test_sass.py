@@ -189,9 +189,8 @@ def test_the_search_finds_an_odd_descriptor(operands, is_found):
 
 
 def test_no_multiplication_spills_in_its_main_loop(kernels):
-    dense = [kernel for kernel in kernels if "mma_kernel" in kernel.name]
-    assert all(kernel.in_main_loops for kernel in dense)
-    assert not [kernel[:2] for kernel in dense if starting(kernel.in_main_loops, "LDL", "STL")]
+    assert all(k.in_main_loops for k in kernels if re.search("(mma|experts)_kernel", k.name))
+    assert not [kernel[:2] for kernel in kernels if starting(kernel.in_main_loops, "LDL", "STL")]
 
 
 @pytest.mark.parametrize(("register", "is_found"), [("R90", True), ("R104", False)])

@@ -13,9 +13,9 @@ TMM_COST(line_by_wgmma, 0.00968F)
 TMM_COST(span_by_wgmma, 0.00886F)
 TMM_COST(plain_rows, 0.011F)
 TMM_COST(patches, 0.0276F)
-/* What groups of more than 8 tokens add in the lean instance, which then spills registers. */
-TMM_COST(spilled_step, 0.0993F)
-TMM_COST(spilled_item, 1.31F)
+/* What groups of more than 8 tokens add in the lean instance, whose loop is then longer. */
+TMM_COST(wide_lean_step, 0.0993F)
+TMM_COST(wide_lean_item, 1.31F)
 /* Filling the rings. */
 TMM_COST(fill_step, 0.00597F)
 TMM_COST(fill_rate_of_up, 163000.0F)

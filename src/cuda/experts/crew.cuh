@@ -19,14 +19,14 @@ struct Crew {
 
     TMM_DEVICE Crew(const StreamArguments &a, const Groups &found)
         : shape(a.plan.crews[found.crowded]),
-          warp(__shfl_sync(~0U, threadIdx.x / 32, 0)),
+          warp(same_in_warp(threadIdx.x / 32)),
           team(warp >> shape.team_shift),
           warp_in_team(warp - (team << shape.team_shift)),
           team_threads(32 << shape.team_shift),
-          slices(shape.slices),
+          slices(same_in_warp(shape.slices)),
           groups(found.count),
           runs(shape.runs) {
-        const int crew = quotient(team, slices);
+        const int crew = same_in_warp(quotient(team, slices));
         slice = team - crew * slices;
         steps = shape.steps - ((shape.steps - 1) * slices + slice >= a.chunks);
         // At most 8 teams of several warps, and 4 crews of those or 8 of single warps.
@@ -43,8 +43,6 @@ struct Crew {
             first = own < busy ? item_at(own) : Item{groups, 0};
             stride = item_at(busy);
         }
-        // Or every step would wait for them to come from the parameters again.
-        asm volatile("" : "+r"(team_threads), "+r"(slices), "+r"(runs));
     }
 
     TMM_DEVICE bool exists(const Item &item) const { return item.group < groups; }

@@ -12,19 +12,12 @@ namespace tmm {
 // register in its shared address. It cannot take this sum apart, which is still one instruction.
 TMM_DEVICE uint32_t whole_address(uint32_t address) { return max(static_cast<int>(address), 0); }
 
-// Weights are the first to leave L2, so that x, the ids and the kernels' code stay there.
-TMM_DEVICE uint64_t weights_policy() {
-    uint64_t policy;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-    return policy;
-}
-
 TMM_DEVICE void copy_piece(bool wanted, uint32_t shared, const void *global) {
     asm volatile(
         "{ .reg .pred p; setp.ne.u32 p, %0, 0;"
         "  @p cp.async.cg.shared.global.L2::cache_hint.L2::128B [%1], [%2], 16, %3; }" ::"r"(
             int{wanted}),
-        "r"(shared), "l"(global), "l"(weights_policy())
+        "r"(shared), "l"(global), "l"(evict_first())
         : "memory");
 }
 
@@ -79,7 +72,7 @@ TMM_DEVICE void copy_row_piece(bool wanted, uint32_t shared, const void *global,
         "{ .reg .pred p, q; setp.ne.u32 p, %0, 0; setp.ne.u32 q, %3, 0;"
         "  @p cp.async.cg.shared.global.L2::cache_hint.L2::256B [%1], [%2], 16, q, %4; }" ::"r"(
             int{wanted}),
-        "r"(whole_address(shared)), "l"(global), "r"(int{clear}), "l"(weights_policy())
+        "r"(whole_address(shared)), "l"(global), "r"(int{clear}), "l"(evict_first())
         : "memory");
 }
 
@@ -168,10 +161,11 @@ struct Feeder {
     Item next;
     UnitSource<ENCODING, PANELS> units;
     int steps_left = 0, release_at = INT_MIN;
-    int k;                       // Of the lane's piece of x.
-    const char *x_piece;         // In the lane's first row of x. Most have no other.
-    int tokens_left = 0, member; // From that row on.
-    int units_target, x_target;  // In a stage.
+    int k;               // Of the lane's piece of x.
+    const char *x_piece; // In the lane's first row of x. Most have no other.
+    int tokens_left = 0; // From that row on.
+    int members_end;
+    int units_target, x_target; // In a stage.
 
     TMM_DEVICE Feeder(const StreamArguments &arguments, const Crew &own, const Groups &groups)
         : a(arguments), crew(own), found(groups), next(own.first) {
@@ -229,13 +223,13 @@ struct Feeder {
 
     TMM_DEVICE void open(uint32_t stage, bool with_weights) {
         if (!crew.exists(next)) return close();
-        const Group group = found.groups[next.group];
+        const Group group = found.at(next.group);
         const int panel = group.tokens() ? crew.first_panel<PANELS>(next) : a.panels;
         units.open(a, group.expert(), panel, crew.slice, stage + units_target, with_weights);
         k = crew.slice * CHUNK + lane_index() % PIECES * 8;
-        member = group.first() + (own_token() < group.tokens() ? own_token() : 0);
+        members_end = group.first() + group.tokens();
         tokens_left = group.tokens() - own_token();
-        x_piece = x_at(member);
+        x_piece = x_at(group.first() + (tokens_left > 0 ? own_token() : 0));
         steps_left = crew.steps;
         crew.advance(next);
         if (!crew.exists(next)) release_at = LEAD;
@@ -247,7 +241,8 @@ struct Feeder {
         for (int more = step; more < tokens_left; more += step) {
             // The first row's number is below `step`, a power of two, so the swizzles combine.
             const int target = (x_target ^ (more & 7) * 16) + more * TMM_ROW_BYTES;
-            copy_or_clear_16(true, stage + target, x_at(member + more), k >= a.k);
+            copy_or_clear_16(true, stage + target, x_at(members_end - tokens_left + more),
+                             k >= a.k);
         }
     }
 };

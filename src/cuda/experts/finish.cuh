@@ -223,12 +223,11 @@ struct BlockSlots {
    private:
     template <typename Visit>
     TMM_DEVICE void for_outputs(Visit visit) const {
-#pragma unroll 1
-        for (int i = threadIdx.x; i < a.choices.tokens << shift; i += blockDim.x) {
+        share_in_block(a.choices.tokens << shift, [&](int i) {
             const int token = i >> shift, within = i - (token << shift);
             const int row = (blockIdx.x << shift) + within;
             if (row < a.half) visit(token, within, row, sums[(a.choices.pairs() << shift) + i]);
-        }
+        });
     }
 };
 

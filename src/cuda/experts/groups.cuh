@@ -8,6 +8,20 @@
 
 namespace tmm {
 
+// For a value that all lanes share. Once ptxas knows that, it keeps what follows from it in uniform
+// registers, and drops its provisions for lanes that part ways.
+TMM_DEVICE uint32_t same_in_warp(uint32_t value) { return __reduce_or_sync(~0U, value); }
+
+// Shares `count` visits among the block. Every lane goes round equally often: after a loop with
+// atomics or loads past L1 that some lanes leave early, ptxas no longer trusts them to be together.
+template <typename Visit>
+TMM_DEVICE void share_in_block(uint32_t count, Visit visit) {
+#pragma unroll 1
+    for (uint32_t first = 0; first < count; first += blockDim.x) {
+        if (first + threadIdx.x < count) visit(first + threadIdx.x);
+    }
+}
+
 struct Group {
     uint32_t bits;
 
@@ -45,17 +59,19 @@ struct Groups {
         __syncthreads();
     }
 
-    // Sets `count` and `crowded`. One token's need no id, so its loads are only started here.
+    // Sets `count` and `crowded`.
     TMM_DEVICE void begin(const StreamArguments &a) {
-        if (!has_few_pairs(a)) return sort_pairs(a);
-        if (!is_one_token(a)) return match_pairs(a);
-        count = a.choices.top_k;
-        if (threadIdx.x >= count) return;
-        own_id = fetch_element(a.choices.ids, offset_in(a.choices.ids, 0, 0, threadIdx.x));
-        if (a.weighted)
-            own_weight =
-                fetch_element(a.choices.weights, offset_in(a.choices.weights, 0, 0, threadIdx.x));
+        if (is_one_token(a)) {
+            fetch_slots(a);
+        } else if (has_few_pairs(a)) {
+            match_pairs(a);
+        } else {
+            sort_pairs(a);
+        }
+        count = same_in_warp(count), crowded = same_in_warp(crowded);
     }
+
+    TMM_DEVICE Group at(int index) const { return {same_in_warp(groups[index].bits)}; }
 
     // With one token every slot is a group, which needs no sort. An absent one has no tokens.
     TMM_DEVICE void end(const StreamArguments &a) {
@@ -90,6 +106,16 @@ struct Groups {
     static TMM_DEVICE Member member(const StreamArguments &a, int pair, int token, float weight) {
         return {static_cast<uint16_t>(pair), static_cast<uint16_t>(a.x.by_pair ? pair : token),
                 weight};
+    }
+
+    // One token's count needs no id, so its loads are only started here.
+    TMM_DEVICE void fetch_slots(const StreamArguments &a) {
+        count = a.choices.top_k;
+        if (threadIdx.x >= count) return;
+        own_id = fetch_element(a.choices.ids, offset_in(a.choices.ids, 0, 0, threadIdx.x));
+        if (a.weighted)
+            own_weight =
+                fetch_element(a.choices.weights, offset_in(a.choices.weights, 0, 0, threadIdx.x));
     }
 
     // One warp sorts a pair in each lane, which takes no atomic addition and only one barrier.
@@ -129,8 +155,7 @@ struct Groups {
         const uint32_t pairs = a.choices.pairs(), top_k = a.choices.top_k;
         uint32_t *places = tallies + a.choices.experts; // For each pair: expert << 16 | rank.
         float *weights = reinterpret_cast<float *>(places + pairs);
-#pragma unroll 1
-        for (uint32_t pair = threadIdx.x; pair < pairs; pair += blockDim.x) {
+        share_in_block(pairs, [&](uint32_t pair) {
             const uint32_t token = pair / top_k, slot = pair - token * top_k;
             const Choices &c = a.choices;
             const Fetched id = fetch_element(c.ids, offset_in(c.ids, 0, token, slot));
@@ -139,11 +164,11 @@ struct Groups {
             places[pair] = expert < 0 ? ABSENT : expert << 16 | atomicAdd(tallies + expert, 1);
             weights[pair] = weight;
             if (static_cast<uint16_t>(places[pair]) == 0) atomicAdd(header + USED_EXPERTS, 1);
-        }
+        });
         __syncthreads();
         crowded = static_cast<int>(header[USED_EXPERTS]) <= a.plan.few_experts;
         const uint32_t most = a.plan.crews[crowded].tokens;
-        const bool any_is_cut = __syncthreads_or(list_groups(a, most));
+        const bool any_is_cut = same_in_warp(__syncthreads_or(list_groups(a, most)));
 
         const auto place_members = [&] {
 #pragma unroll 1

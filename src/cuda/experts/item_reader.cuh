@@ -21,11 +21,10 @@ TMM_DEVICE void multiply_in_warpgroup(float (&sums)[COUNT], const Reader<T, ENCO
                                       typename Reader<T, ENCODING>::Unit &unit, const SharedX &x) {
     using Format = Traits<ENCODING>;
     constexpr int SPAN = Format::SPAN_STRIPS ? Format::SPAN_STRIPS : Format::STRIPS;
-    const uint64_t first_line = swizzled_tile(x.address);
     Strip w;
     float span_sums[COUNT];
     const auto start = [&](int strip, bool adds) {
-        const uint64_t place = first_line + (strip / 2 * (x.line_bytes >> 4) + strip % 2 * 4);
+        const uint64_t place = swizzled_tile(x.address + strip / 2 * x.line_bytes) + strip % 2 * 4;
         float *target = Format::SPAN_STRIPS ? span_sums : sums;
         pin(w);
         wgmma_fence();
@@ -80,6 +79,8 @@ struct ItemReader {
                 const int unit = unit_bytes<ENCODING>(a.matrix), row = half_row(own);
                 const void *info = units + PANELS * unit;
                 offsets[p] = own * unit;
+                // 8.x would spill without this, and 12.0 with it.
+                if (PANELS > 1 && BEFORE_HOPPER) offsets[p] = same_in_warp(offsets[p]);
                 if (UnitSource<ENCODING, PANELS>::INFO_BYTES == TMM_PANEL * sizeof(float))
                     factors[p] = static_cast<const float2 *>(info)[row];
                 readers[p].open(
@@ -92,7 +93,7 @@ struct ItemReader {
     template <int COUNT>
     TMM_DEVICE void multiply(float (&sums)[PANELS][COUNT], int tokens, const char *units,
                              const SharedX &x, int chunk) const {
-        if constexpr (COUNT > 4 && (PANELS > 1 || !HAS_WGMMA)) {
+        if constexpr (PANELS > 1) {
             if (tokens > 16) return multiply_groups<4>(sums, units, x, chunk);
         }
         if constexpr (COUNT > 4) {

@@ -7,7 +7,6 @@ enum {
     LINE_BYTES = 128,
     SWIZZLE_BYTES = 1024, /* wgmma takes a tile's swizzle from its address. */
     WARPGROUP = 4,
-    MOST_MMA_TOKENS = 16,
     RESERVED_SHARED_BYTES = 1024, /* The system's share of each block. */
     FRAGMENT_BYTES = 512,         /* A warp's sums for one panel and 8 tokens. */
     TABLE_BYTES_A_PAIR = 12,
@@ -22,7 +21,8 @@ static bool is_sound(const tmm_stream_tactic *t, const tmm_stream_request *reque
     for (size_t i = 0; i < sizeof counts / sizeof counts[0]; i++) {
         if (counts[i] < 1 || counts[i] > MOST_FIELD) return false;
     }
-    return t->warp_panels <= 2 && (t->warp_panels == 2 || !request->has_odd_strides) &&
+    return t->warp_panels <= tmm_stream_most_panels(request->encoding) &&
+           (t->warp_panels == 2 || !request->has_odd_strides) &&
            (t->team_warps & (t->team_warps - 1)) == 0 &&
            t->team_warps * t->slices * t->crews <= TMM_STREAM_MOST_WARPS &&
            t->slices <= request->chunks && t->tokens <= TMM_STREAM_MOST_TOKENS &&
@@ -45,6 +45,8 @@ bool tmm_make_stream_plan(tmm_stream_plan *plan, const tmm_stream_tactic *t,
     *plan = (tmm_stream_plan){
         .warp_panels = t->warp_panels,
         .warps = teams * t->team_warps,
+        .block_registers =
+            32 * teams * t->team_warps * tmm_stream_registers(request->encoding, t->warp_panels),
         .adds_slots = t->adds_slots,
         .warp_bytes = t->warp_panels * (request->unit_bytes + TMM_PANEL * traits.row_bytes),
         .slots = whole_lines(TMM_STREAM_HEADER_BYTES + (int64_t)TABLE_BYTES_A_PAIR * pairs)};
@@ -65,13 +67,13 @@ bool tmm_make_stream_plan(tmm_stream_plan *plan, const tmm_stream_tactic *t,
         .stage_bytes =
             whole_lines(2 * t->tokens * traits.chunk + t->team_warps * plan->warp_bytes)};
     crews.mma_tokens = t->tokens;
-    if (request->allows_wgmma && t->team_warps >= WARPGROUP && t->tokens > MOST_MMA_TOKENS &&
-        t->tokens % TMM_STREAM_TOKEN_GROUP == 0) {
-        crews.mma_tokens = MOST_MMA_TOKENS;
+    if (request->allows_wgmma && t->team_warps >= WARPGROUP &&
+        t->tokens > TMM_STREAM_MOST_MMA_TOKENS && t->tokens % TMM_STREAM_TOKEN_GROUP == 0) {
+        crews.mma_tokens = TMM_STREAM_MOST_MMA_TOKENS;
         crews.rings = (int32_t)tmm_round_up(crews.rings, SWIZZLE_BYTES);
         crews.stage_bytes = (int32_t)tmm_round_up(crews.stage_bytes, SWIZZLE_BYTES);
     }
-    if (t->warp_panels == 1 && crews.mma_tokens > MOST_MMA_TOKENS) return false;
+    if (t->warp_panels == 1 && crews.mma_tokens > TMM_STREAM_MOST_MMA_TOKENS) return false;
     const int32_t stages_that_fit = (most - crews.rings) / (teams * crews.stage_bytes);
     crews.stages = stages_within(stages_that_fit < t->stages ? stages_that_fit : t->stages);
     plan->crews[0] = plan->crews[1] = crews;

@@ -20,13 +20,23 @@ enum {
     TMM_STREAM_MOST_WARPS = 16,
     TMM_STREAM_MOST_STAGES = 6,
     TMM_STREAM_TOKEN_GROUP = 8,
-    TMM_STREAM_MOST_TOKENS = 32,  /* Of a group. */
+    TMM_STREAM_MOST_TOKENS = 32, /* Of a group. */
+    TMM_STREAM_MOST_MMA_TOKENS =
+        16, /* Beyond that, wgmma is better and the lean instance needs it. */
+    TMM_STREAM_CORE_REGISTERS = 65536,
     TMM_STREAM_HEADER_BYTES = 128 /* Shared memory starts with the sort's counters. */
 };
 
 /* The kernel has two instances. A warp of the lean one takes one panel. The other's takes two, and
- * can read a plain weight with any strides. */
-#define TMM_STREAM_REGISTERS(panels) ((panels) == 1 ? 80 : 128)
+ * can read a plain weight with any strides. Where decoding is the most work, one panel takes all
+ * the registers. */
+TMM_CONSTANT int32_t tmm_stream_most_panels(tmm_encoding encoding) {
+    return tmm_traits_of(encoding).work > 80 ? 1 : 2;
+}
+
+TMM_CONSTANT int32_t tmm_stream_registers(tmm_encoding encoding, int32_t warp_panels) {
+    return warp_panels < tmm_stream_most_panels(encoding) ? 80 : 128;
+}
 
 /* All that a plan depends on, besides the device. */
 typedef struct tmm_stream_request {
@@ -52,7 +62,7 @@ typedef struct tmm_crews {
 /* The order of summation depends on the slices alone. */
 typedef struct tmm_stream_plan {
     int32_t warp_panels; /* Names the instance. */
-    int32_t blocks, warps;
+    int32_t blocks, warps, block_registers;
     /* Down only. A block takes one run of every group, and so can add up a token's slots itself. */
     bool adds_slots;
     /* The host cannot know the routing. A block takes the second arrangement if it finds no more

@@ -55,6 +55,7 @@ static void try_rings(candidate *best, const search *s, tmm_stream_tactic tactic
     do {
         if (!tmm_make_stream_plan(&plan, &tactic, s->request, s->info)) return;
         if (plan.blocks > tactic.room * s->info->cores) return;
+        if (tactic.room * plan.block_registers > TMM_STREAM_CORE_REGISTERS) return;
         const float cost = tmm_stream_cost(&plan, s->request, load, s->info);
         if (cost > LONGEST_ON_FEW_CORES && 4 * plan.blocks < 3 * s->info->cores) return;
         if (cost < best->cost) *best = (candidate){.cost = cost, .plan = plan};

@@ -3,7 +3,7 @@
 
 #include "cuda/experts/cost.h"
 
-enum { SCHEDULERS = 4, LINE_BYTES = 128, REGISTERS_A_CORE = 65536, RESERVED_SHARED_BYTES = 1024 };
+enum { SCHEDULERS = 4, LINE_BYTES = 128, RESERVED_SHARED_BYTES = 1024 };
 
 /* tools/cost_model/experts.py, which fits the constants to an H100's timings, makes them variable.
  */
@@ -60,7 +60,7 @@ static warp_times times_of(const tmm_stream_plan *plan, const tmm_stream_request
     const float multiplied = tokens > (float)crews->mma_tokens
                                  ? costs.line_by_wgmma + costs.span_by_wgmma * spans
                                  : costs.line_for_more_tokens * more_groups;
-    const bool spills = plan->warp_panels == 1 && crews->tokens > TMM_STREAM_TOKEN_GROUP;
+    const bool is_wide_lean = plan->warp_panels == 1 && crews->tokens > TMM_STREAM_TOKEN_GROUP;
     const float more_copies = fmaxf(most * lines / (float)(4 << crews->team_shift) - 1, 0);
     const float unit = lines * (costs.line + costs.decoding * (float)traits.work +
                                 costs.span * spans + multiplied) +
@@ -68,8 +68,8 @@ static warp_times times_of(const tmm_stream_plan *plan, const tmm_stream_request
                        (r->encoding == TMM_ENCODING_LOSSLESS ? costs.patches : 0);
     return (warp_times){
         costs.step + panels * unit + costs.copy_of_x * more_copies +
-            (crews->team_shift ? costs.team : 0) + (spills ? costs.spilled_step : 0),
-        costs.item + (spills ? costs.spilled_item : 0) +
+            (crews->team_shift ? costs.team : 0) + (is_wide_lean ? costs.wide_lean_step : 0),
+        costs.item + (is_wide_lean ? costs.wide_lean_item : 0) +
             panels * (1 + more_groups) * (r->is_down ? costs.finish_down : costs.finish_up) +
             (crews->slices > 1
                  ? (1 + more_groups) * (costs.crew + costs.slice * (float)crews->slices)
@@ -88,8 +88,7 @@ static float soft_max(const float *bounds, int32_t count) {
 
 static float blocks_that_fit(const tmm_stream_plan *plan, int32_t shared_bytes, int32_t registers) {
     const int32_t by_shared = shared_bytes / (plan->shared_bytes + RESERVED_SHARED_BYTES);
-    const int32_t by_registers =
-        registers / (32 * plan->warps * TMM_STREAM_REGISTERS(plan->warp_panels));
+    const int32_t by_registers = registers / plan->block_registers;
     return fmaxf((float)(by_shared < by_registers ? by_shared : by_registers), 0);
 }
 
@@ -172,12 +171,13 @@ float tmm_stream_cost(const tmm_stream_plan *plan, const tmm_stream_request *r,
 float tmm_stream_neighbours_cost(const tmm_stream_plan *plan, float cost,
                                  const tmm_device_info *info) {
     const float crowded_share = 0.15F, most_for_crowding = 4.0F, for_no_overlap = 1.5F;
-    const float fitting = blocks_that_fit(plan, info->shared_bytes_per_core, REGISTERS_A_CORE);
+    const float fitting =
+        blocks_that_fit(plan, info->shared_bytes_per_core, TMM_STREAM_CORE_REGISTERS);
     const int64_t blocks = tmm_ceil_div(plan->blocks, info->cores);
     const float excess = fitting / (float)blocks - 1;
-    const int64_t registers = blocks * 32 * plan->warps * TMM_STREAM_REGISTERS(plan->warp_panels);
+    const int64_t registers = blocks * plan->block_registers;
     return fminf(fmaxf(excess, 0), 1) * fminf(crowded_share * cost, most_for_crowding) +
-           (registers == REGISTERS_A_CORE ? for_no_overlap : 0);
+           (registers == TMM_STREAM_CORE_REGISTERS ? for_no_overlap : 0);
 }
 
 float tmm_stream_handover_cost(const tmm_stream_plan *up, const tmm_stream_plan *down,
@@ -186,13 +186,14 @@ float tmm_stream_handover_cost(const tmm_stream_plan *up, const tmm_stream_plan 
     const int32_t blocks = up->blocks / info->cores;
     const float beside = blocks_that_fit(
         down, info->shared_bytes_per_core - blocks * (up->shared_bytes + RESERVED_SHARED_BYTES),
-        REGISTERS_A_CORE - blocks * 32 * up->warps * TMM_STREAM_REGISTERS(up->warp_panels));
+        TMM_STREAM_CORE_REGISTERS - blocks * up->block_registers);
     const float share = (float)down->blocks / (float)info->cores;
     const float early = fminf(beside / share, 1);
     const float ring_bytes = (float)(down->warps * (down->crews[0].stages - 1) * down->warp_bytes);
     const float head_start = fminf(early * share * ring_bytes, costs.most_early_bytes);
     /* Blocks that start late crowd onto the multiprocessors that are free first. */
-    const float fitting = blocks_that_fit(down, info->shared_bytes_per_core, REGISTERS_A_CORE);
+    const float fitting =
+        blocks_that_fit(down, info->shared_bytes_per_core, TMM_STREAM_CORE_REGISTERS);
     const float crowding = fmaxf(fitting / ceilf(share) - 1, 0) * cost_of_down;
     return (1 - early) * (costs.late_block + sorting_time(down, of_down) +
                           fminf(costs.crowding * crowding, costs.most_crowding)) +

@@ -31,11 +31,11 @@ TMM_DEVICE void wait_for_oldest(int stages) {
 template <typename T, tmm_encoding ENCODING, int PANELS, int TOKENS>
 TMM_DEVICE void stream_items(const StreamArguments &a, Groups &found, char *shared) {
     const Crew crew(a, found);
-    int stages = crew.shape.stages, stage_bytes = crew.shape.stage_bytes;
-    int line_bytes = crew.shape.tokens * TMM_ROW_BYTES;
-    asm volatile("" : "+r"(stages), "+r"(stage_bytes), "+r"(line_bytes));
+    const int stages = same_in_warp(crew.shape.stages);
+    const int stage_bytes = same_in_warp(crew.shape.stage_bytes);
+    const int line_bytes = same_in_warp(crew.shape.tokens * TMM_ROW_BYTES);
     const uint32_t ring =
-        shared_address(shared) + crew.shape.rings + crew.team * stages * stage_bytes;
+        same_in_warp(shared_address(shared) + crew.shape.rings + crew.team * stages * stage_bytes);
     const uint32_t last_stage = ring + (stages - 1) * stage_bytes;
     Feeder<ENCODING, PANELS> feeder(a, crew, found);
     const SlotTarget target = SlotTarget::of<PANELS>(a, shared);
@@ -56,13 +56,8 @@ TMM_DEVICE void stream_items(const StreamArguments &a, Groups &found, char *shar
     uint32_t stage = ring, emptied = last_stage;
 #pragma unroll 1
     for (Item item = crew.first; crew.exists(item); crew.advance(item)) {
-        const Finisher<T, PANELS> finisher = {a,
-                                              crew,
-                                              found,
-                                              target,
-                                              shared,
-                                              found.groups[item.group],
-                                              crew.first_panel<PANELS>(item)};
+        const Finisher<T, PANELS> finisher = {
+            a, crew, found, target, shared, found.at(item.group), crew.first_panel<PANELS>(item)};
         int tokens = finisher.group.tokens(), panel = finisher.first_panel, part = own_part;
         const bool in_warpgroup = HAS_WGMMA && TOKENS > 16 && tokens > crew.shape.mma_tokens;
         if (panel >= a.panels && in_warpgroup) { // It must take part, so it repeats the first warp.
@@ -113,7 +108,7 @@ TMM_DEVICE void stream_items(const StreamArguments &a, Groups &found, char *shar
 }
 
 template <typename T, tmm_encoding ENCODING, int PANELS>
-__global__ void __maxnreg__(TMM_STREAM_REGISTERS(PANELS))
+__global__ void __maxnreg__(tmm_stream_registers(ENCODING, PANELS))
     experts_kernel(const __grid_constant__ StreamArguments a) {
     extern __shared__ __align__(1024) char shared[];
     const BlockSlots<PANELS> slots(a, shared);
@@ -124,7 +119,10 @@ __global__ void __maxnreg__(TMM_STREAM_REGISTERS(PANELS))
     if (PANELS == 1 && a.plan.crews[found.crowded].tokens <= TMM_STREAM_TOKEN_GROUP) {
         stream_items<T, ENCODING, PANELS, TMM_STREAM_TOKEN_GROUP>(a, found, shared);
     } else {
-        stream_items<T, ENCODING, PANELS, TMM_STREAM_MOST_TOKENS>(a, found, shared);
+        constexpr int TOKENS =
+            PANELS > 1 || HAS_WGMMA ? TMM_STREAM_MOST_TOKENS : TMM_STREAM_MOST_MMA_TOKENS;
+        if (a.plan.crews[found.crowded].tokens > TOKENS) __trap();
+        stream_items<T, ENCODING, PANELS, TOKENS>(a, found, shared);
     }
     if (a.plan.adds_slots) {
         __syncthreads();
@@ -137,7 +135,8 @@ tmm_status launch_instance(const StreamArguments &a, const tmm_cuda_launch &laun
                            const tmm_device_info &info, tmm_error *err) {
     return a.plan.warp_panels == 1
                ? start_kernel<experts_kernel<T, ENCODING, 1>>(launch, info, err, a)
-               : start_kernel<experts_kernel<T, ENCODING, 2>>(launch, info, err, a);
+               : start_kernel<experts_kernel<T, ENCODING, tmm_stream_most_panels(ENCODING)>>(
+                     launch, info, err, a);
 }
 
 template <tmm_encoding ENCODING>

@@ -47,7 +47,9 @@ def test_large_groups_in_every_format(format, dtype):
     layer = Layer("cuda", format, 4, 416, 288, dtype=dtype, biased=True)
     x, ids, weights = layer.inputs(70)
     reference = layer.expected(x, ids, weights)
-    for shape in ("u1_p8_k1_c1", "u1_p4_k2_c1", "u2_p4_k1_c2"):
+    is_lean = format in ("int4 g64 offsets", "int8 g32") or (format, dtype) == ("mxfp4", torch.half)
+    two_panels = [] if is_lean else ["u2_p4_k1_c2"]
+    for shape in ("u1_p8_k1_c1", "u1_p4_k2_c1", *two_panels):
         name = f"{shape}_t32_b1_m1_s4_a0"
         assert_close(layer.run(x, ids, weights, tactic=f"{name}+{name}"), reference)
 
