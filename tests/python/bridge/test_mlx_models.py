@@ -334,11 +334,11 @@ def test_real_model_is_on_average_as_close_to_fp32_as_mlx(real):
     assert real.ours.mean() <= real.own.mean()
 
 
-def test_real_model_is_at_worst_as_close_to_fp32_as_mlx(real, request):
-    if real.bits == 4:
-        reason = "a known miss: the first token's error is 0.028 against 0.024 (docs/mlx.md)"
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=False))
-    assert real.ours.max() <= real.own.max()
+def test_real_model_is_at_worst_as_close_to_fp32_as_mlx(real):
+    ratio = real.ours.max() / real.own.max()
+    if real.bits == 4 and 1 < ratio < 1.2:
+        pytest.xfail("a known miss: the first token's error is 0.028 against 0.024 (docs/mlx.md)")
+    assert ratio <= 1
 
 
 def test_real_model_generates(real):
