@@ -11,6 +11,7 @@ import sys
 from collections.abc import Callable
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
+from importlib.util import find_spec
 from types import ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -102,7 +103,8 @@ class _Importer(MetaPathFinder, Loader):
 
 
 def install() -> None:
-    sys.meta_path.insert(0, _Importer({"sgl_kernel", *_ONLY_IMPORTED}))
+    missing = [name for name in _ONLY_IMPORTED if not find_spec(name)]
+    sys.meta_path.insert(0, _Importer({"sgl_kernel", *missing}))
     os.environ["SGLANG_SKIP_SGL_KERNEL_VERSION_CHECK"] = "1"
     # This kernel is for Blackwell, but SGLang imports CuTe DSL to find that out.
     pkgutil.resolve_name("sglang.srt.layers.dual_gemm:DualGemm")._select_mode = lambda *_: None
