@@ -124,6 +124,8 @@ struct ItemReader {
 #pragma unroll
             for (int p = 0; p < PANELS; p++) {
                 typename Reader<T, ENCODING>::Unit unit;
+                // With a scale for each strip, ptxas would overlap the panels until it spills.
+                if (GROUPS > 2 && Traits<ENCODING>::SPAN_STRIPS == 1 && !HAS_WGMMA) __syncwarp();
                 readers[p].load(unit, units + offsets[p], chunk);
                 multiply_unit<T, ENCODING>(reinterpret_cast<float(&)[4 * GROUPS]>(sums[p]),
                                            readers[p], unit, tokens);
