@@ -4,6 +4,7 @@ import math
 
 import neighbours
 import pytest
+import thinmm
 import torch
 from problems import capture
 from reference import normal
@@ -49,7 +50,7 @@ def test_attention_reads_after_a_late_writer(heads, name):
 
 
 def test_a_false_promise_about_the_cache_shows_that_attention_starts_early(heads):
-    if torch.cuda.get_device_capability() < (9, 0):
+    if thinmm.devices()[1].capability < 90:
         pytest.skip("needs dependent launch")
     assert after_late_writer(decoder.attend, heads | {"static_cache": True}, "keys").isnan().any()
 

@@ -78,7 +78,7 @@ def test_the_weight_is_read_after_a_late_writer_unless_it_is_static(format, laun
 @pytest.mark.parametrize("launch", [eagerly, in_a_graph])
 def test_a_broken_static_promise_does_read_stale_weights(launch):
     """The control: if this fails, the tests above prove nothing."""
-    if torch.cuda.get_device_capability() < (9, 0):
+    if thinmm.devices()[1].capability < 90:
         pytest.skip("kernels overlap from compute capability 9.0")
     problem = problems_for_every_tactic("plain", "cuda")[0]
     one_row = problem._replace(x=problem.x[:1], residual=problem.residual[:1], tactics=(None,) * 20)

@@ -48,9 +48,10 @@ def test_large_groups_in_every_format(format, dtype):
     x, ids, weights = layer.inputs(70)
     reference = layer.expected(x, ids, weights)
     is_lean = format in ("int4 g64 offsets", "int8 g32") or (format, dtype) == ("mxfp4", torch.half)
-    two_panels = [] if is_lean else ["u2_p4_k1_c2"]
-    for shape in ("u1_p8_k1_c1", "u1_p4_k2_c1", *two_panels):
-        name = f"{shape}_t32_b1_m1_s4_a0"
+    two_panels = [] if is_lean else ["u2_p4_k1_c2_t32"]
+    most = 32 if thinmm.devices()[1].capability == 90 else 16  # For one panel, without wgmma.
+    for shape in (f"u1_p8_k1_c1_t{most}", f"u1_p4_k2_c1_t{most}", *two_panels):
+        name = f"{shape}_b1_m1_s4_a0"
         assert_close(layer.run(x, ids, weights, tactic=f"{name}+{name}"), reference)
 
 
