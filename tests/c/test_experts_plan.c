@@ -51,6 +51,8 @@ static void check_plan(const tmm_stream_plan *plan, const tmm_stream_request *r,
     CHECK(plan->blocks >= 1 && plan->shared_bytes <= device->shared_bytes_per_block);
     CHECK(plan->warp_panels == 2 || (plan->warp_panels == 1 && !r->has_odd_strides));
     CHECK(plan->shared_bytes >= plan->exchange + 4 * r->experts + 8 * r->tokens * r->top_k);
+    /* The last member's neighbours are read with it, while other warps write slots. */
+    CHECK(plan->slots >= TMM_STREAM_HEADER_BYTES + 8 * (r->tokens * r->top_k + 7));
     for (int i = 0; i < 2; i++) {
         const tmm_crews *c = &plan->crews[i];
         const int32_t teams = c->count * c->slices;
@@ -85,6 +87,32 @@ static void test_every_request_gets_a_plan_that_fits(void) {
     }
 }
 
+static void test_the_shortest_tables_of_members_have_room_too(void) {
+    for (int32_t top_k = 1; top_k <= 16; top_k++) {
+        tmm_stream_request requests[2] = {{.tokens = 1, .top_k = top_k, .experts = 64}};
+        requests[1] = requests[0];
+        requests[1].is_down = true;
+        for (int i = 0; i < 2; i++) give_random_weight(&requests[i]);
+        tmm_stream_plan plans[2];
+        tmm_choose_stream_plans(plans, requests, &devices[0]);
+        for (int i = 0; i < 2; i++) check_plan(&plans[i], &requests[i], &devices[0]);
+    }
+}
+
+static void test_batch_invariant_slices_fit_the_most_pairs_in_little_shared_memory(void) {
+    for (int trial = 0; trial < 500; trial++) {
+        tmm_stream_request requests[2] = {random_routing()};
+        requests[0].tokens = TMM_STREAM_MOST_PAIRS / requests[0].top_k;
+        requests[0].batch_invariant = true, requests[0].allows_wgmma = false;
+        requests[1] = requests[0];
+        requests[1].is_down = true;
+        for (int i = 0; i < 2; i++) give_random_weight(&requests[i]);
+        tmm_stream_plan plans[2];
+        tmm_choose_stream_plans(plans, requests, &devices[2]);
+        for (int i = 0; i < 2; i++) check_plan(&plans[i], &requests[i], &devices[2]);
+    }
+}
+
 static void test_a_tactic_is_read_whole_or_not_at_all(void) {
     const char *name = "u2_p4_k2_c1_t8_b2_m2_s3_a0";
     tmm_stream_tactic tactic;
@@ -97,6 +125,8 @@ static void test_a_tactic_is_read_whole_or_not_at_all(void) {
 
 int main(void) {
     test_every_request_gets_a_plan_that_fits();
+    test_the_shortest_tables_of_members_have_room_too();
+    test_batch_invariant_slices_fit_the_most_pairs_in_little_shared_memory();
     test_a_tactic_is_read_whole_or_not_at_all();
     return 0;
 }

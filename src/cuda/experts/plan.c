@@ -9,11 +9,19 @@ enum {
     WARPGROUP = 4,
     RESERVED_SHARED_BYTES = 1024, /* The system's share of each block. */
     FRAGMENT_BYTES = 512,         /* A warp's sums for one panel and 8 tokens. */
-    TABLE_BYTES_A_PAIR = 12,
+    MEMBER_BYTES = 8,
+    GROUP_BYTES = 4,
     MOST_FIELD = 64
 };
 
 static int32_t whole_lines(int64_t bytes) { return (int32_t)tmm_round_up(bytes, LINE_BYTES); }
+
+/* A member and at most one group for each pair. Members are read 8 at a time, past the last one. */
+static int32_t table_bytes(int32_t pairs) {
+    const int32_t groups = GROUP_BYTES * pairs;
+    const int32_t read_past = MEMBER_BYTES * (TMM_STREAM_TOKEN_GROUP - 1);
+    return MEMBER_BYTES * pairs + (groups > read_past ? groups : read_past);
+}
 
 static bool is_sound(const tmm_stream_tactic *t, const tmm_stream_request *request) {
     const int32_t counts[] = {t->warp_panels, t->team_warps, t->slices, t->crews,
@@ -49,7 +57,7 @@ bool tmm_make_stream_plan(tmm_stream_plan *plan, const tmm_stream_tactic *t,
             32 * teams * t->team_warps * tmm_stream_registers(request->encoding, t->warp_panels),
         .adds_slots = t->adds_slots,
         .warp_bytes = t->warp_panels * (request->unit_bytes + TMM_PANEL * traits.row_bytes),
-        .slots = whole_lines(TMM_STREAM_HEADER_BYTES + (int64_t)TABLE_BYTES_A_PAIR * pairs)};
+        .slots = whole_lines(TMM_STREAM_HEADER_BYTES + table_bytes(pairs))};
     const int32_t slot_bytes =
         plan->adds_slots ? 4 * (pairs + request->tokens) * run_panels * TMM_PANEL : 0;
     plan->exchange = plan->slots + whole_lines(slot_bytes);

@@ -34,7 +34,7 @@ typedef struct candidate {
 typedef struct search {
     const tmm_stream_request *request;
     const tmm_device_info *info;
-    int32_t slices, team_warps; /* 0 leaves them open. */
+    int32_t slices, most_slices, team_warps; /* 0 leaves them open. */
     bool crowded;
 } search;
 
@@ -65,8 +65,9 @@ static void try_rings(candidate *best, const search *s, tmm_stream_tactic tactic
 
 static void try_arrangements(candidate *best, const search *s, footprint f, int32_t tokens) {
     const tmm_stream_load load = tmm_expected_load(s->request, tokens, s->crowded);
+    const int32_t most_slices = s->most_slices ? s->most_slices : MOST_SLICES;
     for (int32_t team = 1; team <= f.warps; team *= 2) {
-        for (int32_t slices = 1; slices <= MOST_SLICES && team * slices <= f.warps; slices *= 2) {
+        for (int32_t slices = 1; slices <= most_slices && team * slices <= f.warps; slices *= 2) {
             const tmm_stream_tactic tactic = {
                 f.warp_panels, team,     slices, f.warps / (team * slices),
                 tokens,        f.blocks, f.room, TMM_STREAM_MOST_STAGES,
@@ -119,6 +120,8 @@ static void choose_pair(tmm_stream_plan plans[2], const search searches[2]) {
         c->risk += tmm_stream_neighbours_cost(&c->plan, c->cost, s->info);
     }
     float least = INFINITY;
+    plans[0] = plans[1] =
+        (tmm_stream_plan){0}; /* Better an empty launch's error than an old plan. */
     for (int32_t i = 0; i < FOOTPRINTS * FOOTPRINTS; i++) {
         const candidate *up = &found[0][i / FOOTPRINTS];
         const candidate *down = &found[1][i % FOOTPRINTS];
@@ -130,6 +133,18 @@ static void choose_pair(tmm_stream_plan plans[2], const search searches[2]) {
     }
 }
 
+/* Each slice has a ring of its own, and the table of pairs takes room from the rings. */
+static int32_t slices_for_any_batch(tmm_stream_request request, const tmm_device_info *info) {
+    request.tokens = TMM_STREAM_MOST_PAIRS / request.top_k;
+    for (search s = {&request, info, .slices = MOST_SLICES}; s.slices > 1; s.slices /= 2) {
+        for (int32_t i = 0; i < FOOTPRINTS; i++) {
+            if (!footprints[i].adds_slots && !isinf(best_of(&s, footprints[i]).cost))
+                return s.slices;
+        }
+    }
+    return 1;
+}
+
 /* A batch-invariant plan has the slices that are best for one token. */
 static void choose(tmm_stream_plan plans[2], const tmm_stream_request requests[2],
                    const tmm_device_info *info) {
@@ -137,9 +152,13 @@ static void choose(tmm_stream_plan plans[2], const tmm_stream_request requests[2
                           {.request = &requests[1], .info = info}};
     if (requests[0].batch_invariant) {
         tmm_stream_request alone[2] = {requests[0], requests[1]};
-        alone[0].tokens = alone[1].tokens = 1;
-        choose_pair(plans, (search[]){{.request = &alone[0], .info = info},
-                                      {.request = &alone[1], .info = info}});
+        search for_one[2];
+        for (int32_t i = 0; i < 2; i++) {
+            alone[i].tokens = 1;
+            for_one[i] =
+                (search){&alone[i], info, .most_slices = slices_for_any_batch(alone[i], info)};
+        }
+        choose_pair(plans, for_one);
         for (int32_t i = 0; i < 2; i++) searches[i].slices = plans[i].crews[0].slices;
     }
     choose_pair(plans, searches);
