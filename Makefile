@@ -221,6 +221,8 @@ gpu-sanitize: gpu-build
 	$(SANITIZE_GPU) --tool synccheck build/gpu/tests/c/test_cuda
 	printf '%s %s\n' $(RACECHECKS) | \
 	    xargs -L1 -P$(GPU_WORKERS) $(SANITIZE_GPU) --tool racecheck build/gpu/tests/c/test_cuda
+	PYTHONPATH=python $(SANITIZE_GPU) --tool memcheck --kernel-name kns=tmm \
+	    $(GPU_PYTHON) -m pytest -m gpu tests/python/experts tests/python/decoder
 
 gpu-bench: gpu-build
 	PYTHONPATH=python $(GPU_PYTHON) -m thinmm bench $(BENCH_ARGS)
