@@ -205,6 +205,16 @@ def formats(suite: Path, quantised: Path) -> Table:
     return Table(title, ["weights", "bits a weight", *spans], rows, 1)
 
 
+def experts_by_tokens(path: Path) -> Table:
+    """The speed-ups alone, of a run of `thinmm bench --experts`."""
+    table = saved_table(path)
+    cells = {(row["mode"], row["tokens"]): row["speed-up over rivals"] for row in _records(table)}
+    modes, counts = (dict.fromkeys(keys) for keys in zip(*cells, strict=True))
+    rows = [[mode, *(cells[mode, count] for count in counts)] for mode in modes]
+    header = ["mode", *(f"{count} tokens" for count in counts)]
+    return Table(f"Speed-up over rivals, {table.title}", header, rows, 1)
+
+
 def cpu_formats(*paths: Path) -> Table:
     """Runs of `cpu_figures.py formats`, with the geometric mean over their shapes."""
     tables = [saved_table(path) for path in paths]

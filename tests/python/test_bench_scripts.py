@@ -113,6 +113,16 @@ def test_views_give_the_geometric_mean_and_the_worst_case(two_layers):
     assert views.worst(two_layers).title.startswith("1 of 4 timings")
 
 
+def test_experts_speed_ups_get_a_column_for_each_count_of_tokens(tmp_path):
+    rows = [[mode, count, "9", mode + count] for mode in "ab" for count in ("4", "16")]
+    header = ["mode", "tokens", "time over the floor", "speed-up over rivals"]
+    saved = {"title": "", "header": header, "rows": rows, "text_columns": 1}
+    (tmp_path / "x.json").write_text(json.dumps(saved))
+    found = views.experts_by_tokens(tmp_path / "x.json")
+    assert found.header == ["mode", "4 tokens", "16 tokens"]
+    assert found.rows == [["a", "a4", "a16"], ["b", "b4", "b16"]]
+
+
 def test_cpu_formats_are_averaged_over_shapes(tmp_path):
     rows = [["a", "1", "9", "1.00"], ["a", "4", "9", "3.00"], ["b", "1", "9", "4.00"]]
     saved = {"title": "", "header": ["N, K", "M", "plain, us", "int4"], "text_columns": 2}
