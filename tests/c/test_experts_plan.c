@@ -101,10 +101,10 @@ static void test_the_shortest_tables_of_members_have_room_too(void) {
 
 static void test_batch_invariant_slices_fit_the_most_pairs_in_little_shared_memory(void) {
     for (int trial = 0; trial < 500; trial++) {
-        tmm_stream_request requests[2] = {random_routing()};
-        requests[0].tokens = TMM_STREAM_MOST_PAIRS / requests[0].top_k;
-        requests[0].batch_invariant = true, requests[0].allows_wgmma = false;
-        requests[1] = requests[0];
+        tmm_stream_request fullest = random_routing();
+        fullest.tokens = TMM_STREAM_MOST_PAIRS / fullest.top_k;
+        fullest.batch_invariant = true, fullest.allows_wgmma = false;
+        tmm_stream_request requests[2] = {fullest, fullest};
         requests[1].is_down = true;
         for (int i = 0; i < 2; i++) give_random_weight(&requests[i]);
         tmm_stream_plan plans[2];
