@@ -82,7 +82,8 @@ def _gated(
     """One compiled graph serves every batch size, so the choice is made inside an op."""
     operand = PackedWeight(weight, tuple(layout)) if layout else weight
     if has_many_rows(x):
-        return _activated(thinmm.linear(x, operand, bias), activation)
+        gate_up = thinmm.linear(x, operand, bias, static_weight=is_static(operand))
+        return _activated(gate_up, activation)
     return _fused(x, operand, bias, activation)
 
 
