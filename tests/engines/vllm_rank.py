@@ -7,6 +7,8 @@ import os
 from unittest import mock
 
 os.environ["VLLM_TARGET_DEVICE"] = "cpu"
+# These ask the CUDA driver whether they can serve a layer.
+os.environ["VLLM_DISABLED_KERNELS"] = "HummingNvFp4LinearKernel,HummingHadamardNvFp4LinearKernel"
 
 import torch
 from safetensors.torch import load_file
