@@ -89,8 +89,7 @@ def resident_bytes():
     return int(Path("/proc/self/statm").read_text().split()[1]) * 4096
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_a_million_conversions_leak_nothing():
+def convert_a_million_times():
     sources = [make((each, "cpu"), VALUES[:8]) for each in ON_DEVICE["cpu"]]
     sources.append(sources[1][::-1])
     cases = list(itertools.product(sources, ON_DEVICE["cpu"], (None, True, False)))
@@ -116,6 +115,14 @@ def test_a_million_conversions_leak_nothing():
     assert references() == before
     assert sys.getallocatedblocks() - blocks < 1000  # One leaking case would add 3100.
     assert resident_bytes() - resident < 2**20
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_million_conversions_leak_nothing(in_own_process):
+    """What earlier tests leave in a process can move its resident size by megabytes."""
+    module("mlx")
+    if failure := in_own_process(convert_a_million_times):
+        raise failure
 
 
 @pytest.mark.timeout(120)
