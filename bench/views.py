@@ -132,6 +132,11 @@ def rivals(path: Path) -> Table:
     return Table(title, ["mode", "rivals", "layers", *(f"M = {m}" for m in ms)], rows, 2)
 
 
+def _experts_speed_ups(table: Table) -> dict[tuple[str, str], str]:
+    """By mode and number of tokens."""
+    return {(row["mode"], row["tokens"]): row["speed-up over rivals"] for row in _records(table)}
+
+
 def best_peers(suite: Path, peers: Path, experts: Path) -> Table:
     """Means alone, for the README."""
     plain, quantised = _closest_to_a_model(suite)[1], _closest_to_a_model(peers)[1]
@@ -148,9 +153,9 @@ def best_peers(suite: Path, peers: Path, experts: Path) -> Table:
         for mode in modes_of(quantised)
         if (names := _rival_names(quantised, mode))
     ]
-    figures = {(row[0], row[1]): row[-1].split()[0] for row in saved_table(experts).rows}
+    cells = _experts_speed_ups(saved_table(experts))
     rows += [
-        ["Experts", name, peer, *(figures[mode, str(m)] for m in _README_M)]
+        ["Experts", name, peer, *(cells[mode, str(m)].split()[0] for m in _README_M)]
         for mode, name, peer in [
             ("default", "bf16", "SGLang's Triton"),
             ("lossless", "lossless", "SGLang's Triton on bf16"),
@@ -208,7 +213,7 @@ def formats(suite: Path, quantised: Path) -> Table:
 def experts_by_tokens(path: Path) -> Table:
     """The speed-ups alone, of a run of `thinmm bench --experts`."""
     table = saved_table(path)
-    cells = {(row["mode"], row["tokens"]): row["speed-up over rivals"] for row in _records(table)}
+    cells = _experts_speed_ups(table)
     modes, counts = (dict.fromkeys(keys) for keys in zip(*cells, strict=True))
     rows = [[mode, *(cells[mode, count] for count in counts)] for mode in modes]
     header = ["mode", *(f"{count} tokens" for count in counts)]

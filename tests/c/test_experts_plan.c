@@ -68,16 +68,22 @@ static void check_plan(const tmm_stream_plan *plan, const tmm_stream_request *r,
     }
 }
 
+/* Gives the routing random weights for up and down, and checks the plans that they get. */
+static void plan_random_layer(tmm_stream_plan plans[2], tmm_stream_request requests[2],
+                              tmm_stream_request routing, const tmm_device_info *device) {
+    requests[0] = requests[1] = routing;
+    requests[1].is_down = true;
+    for (int i = 0; i < 2; i++) give_random_weight(&requests[i]);
+    tmm_choose_stream_plans(plans, requests, device);
+    for (int i = 0; i < 2; i++) check_plan(&plans[i], &requests[i], device);
+}
+
 static void test_every_request_gets_a_plan_that_fits(void) {
     for (int trial = 0; trial < 1500; trial++) {
         const tmm_device_info *device = &devices[trial % COUNT(devices)];
-        tmm_stream_request requests[2] = {random_routing()};
-        requests[1] = requests[0];
-        requests[1].is_down = true;
-        for (int i = 0; i < 2; i++) give_random_weight(&requests[i]);
+        tmm_stream_request requests[2];
         tmm_stream_plan plans[2];
-        tmm_choose_stream_plans(plans, requests, device);
-        for (int i = 0; i < 2; i++) check_plan(&plans[i], &requests[i], device);
+        plan_random_layer(plans, requests, random_routing(), device);
         if (!requests[0].batch_invariant) continue;
         tmm_stream_plan alone[2];
         requests[0].tokens = requests[1].tokens = 1;
@@ -89,13 +95,10 @@ static void test_every_request_gets_a_plan_that_fits(void) {
 
 static void test_the_shortest_tables_of_members_have_room_too(void) {
     for (int32_t top_k = 1; top_k <= 16; top_k++) {
-        tmm_stream_request requests[2] = {{.tokens = 1, .top_k = top_k, .experts = 64}};
-        requests[1] = requests[0];
-        requests[1].is_down = true;
-        for (int i = 0; i < 2; i++) give_random_weight(&requests[i]);
+        const tmm_stream_request one_token = {.tokens = 1, .top_k = top_k, .experts = 64};
+        tmm_stream_request requests[2];
         tmm_stream_plan plans[2];
-        tmm_choose_stream_plans(plans, requests, &devices[0]);
-        for (int i = 0; i < 2; i++) check_plan(&plans[i], &requests[i], &devices[0]);
+        plan_random_layer(plans, requests, one_token, &devices[0]);
     }
 }
 
@@ -104,12 +107,9 @@ static void test_batch_invariant_slices_fit_the_most_pairs_in_little_shared_memo
         tmm_stream_request fullest = random_routing();
         fullest.tokens = TMM_STREAM_MOST_PAIRS / fullest.top_k;
         fullest.batch_invariant = true, fullest.allows_wgmma = false;
-        tmm_stream_request requests[2] = {fullest, fullest};
-        requests[1].is_down = true;
-        for (int i = 0; i < 2; i++) give_random_weight(&requests[i]);
+        tmm_stream_request requests[2];
         tmm_stream_plan plans[2];
-        tmm_choose_stream_plans(plans, requests, &devices[2]);
-        for (int i = 0; i < 2; i++) check_plan(&plans[i], &requests[i], &devices[2]);
+        plan_random_layer(plans, requests, fullest, &devices[2]);
     }
 }
 
