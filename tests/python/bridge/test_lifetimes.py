@@ -119,7 +119,7 @@ def convert_a_million_times():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_a_million_conversions_leak_nothing(in_own_process):
-    """What earlier tests leave in a process can move its resident size by megabytes."""
+    """The resident size is the whole process's, so no other test may share it."""
     module("mlx")
     if failure := in_own_process(convert_a_million_times):
         raise failure
