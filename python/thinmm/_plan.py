@@ -1,6 +1,5 @@
 """Which kernel a call would run."""
 
-import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -22,6 +21,8 @@ class Plan(NamedTuple):
 
 
 def _in_order(function: Callable[..., Any], /, *arrays: Any, **options: Any) -> Call:
+    import inspect  # Slow to load.
+
     inspect.signature(function).bind(*arrays, **options)  # Refuses what the function would.
     return Call(*arrays, **options)
 

@@ -5,7 +5,6 @@ import warnings
 from collections.abc import Iterable
 
 from thinmm import _core
-from thinmm._catalog.search import explain
 from thinmm._errors import Error, error, refusal
 from thinmm._plan import Plan
 
@@ -33,6 +32,8 @@ def load_tuning(path: str | os.PathLike[str] | None) -> bool:
     try:
         _warn_of_skipping(path, _core.load_tuning(path))
     except Error as problem:
+        from thinmm._catalog.search import explain  # Slow to load.
+
         if explain(problem).name not in _IGNORED:
             raise
         _warn_of_ignoring(path, problem)

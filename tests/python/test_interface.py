@@ -86,3 +86,14 @@ def test_importing_loads_no_framework_and_nothing_slow():
     packages = {name.partition(".")[0] for name in loaded.split()}
     assert packages - sys.stdlib_module_names == {"thinmm"}
     assert not packages & {"argparse", "json", "tomllib", "subprocess", "logging", "asyncio"}
+
+
+def test_names_that_load_late_are_listed_at_once():
+    script = """
+import sys, thinmm
+print("inspect" in sys.modules, {*thinmm.__all__} - {*dir(thinmm)}, hasattr(thinmm, "other"))
+from thinmm import *
+print(accelerate is thinmm.accelerate)
+"""
+    printed = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert printed.split() == ["False", "set()", "False", "True"]
