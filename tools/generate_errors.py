@@ -103,12 +103,13 @@ def examples() -> dict[str, str]:
         name, example = record["name"], record["example"]
         if example["language"] != "c" or "untestable" in example:
             continue
+        only_if = f"#if {'defined TMM_TEST_CUDA' if example.get('needs') == 'gpu' else 1}\n"
         for kind in ("failing", "fixed"):
             include = re.compile(r"^#include .*\n", re.MULTILINE)
-            functions += "".join(include.findall(example[kind]))
-            functions += f"EXAMPLE({kind}_{name}, {include.sub('', example[kind])})\n"
+            functions += only_if + "".join(include.findall(example[kind]))
+            functions += f"EXAMPLE({kind}_{name}, {include.sub('', example[kind])})\n#endif\n"
         needs = c_string(example.get("needs", ""))
-        rows += f"    {{TMM_E_{name}, failing_{name}, fixed_{name}, {needs}}},\n"
+        rows += f"{only_if}    {{TMM_E_{name}, failing_{name}, fixed_{name}, {needs}}},\n#endif\n"
     return {"error/examples.inc": f"{functions}static const example examples[] = {{\n{rows}}};\n"}
 
 

@@ -17,6 +17,7 @@ if(TARGET test_bad_input)
 endif()
 if(THINMM_WITH_CUDA)
   target_compile_definitions(test_cuda PRIVATE TMM_TEST_CUDA)
+  target_compile_definitions(test_error_examples PRIVATE TMM_TEST_CUDA)
   target_compile_definitions(test_cuda_refusals PRIVATE TMM_TEST_CUDA)
   foreach(name GetDeviceCount GetDeviceProperties GetDeviceProperties_v2
                DeviceGetAttribute DriverGetVersion GetDriverEntryPointByVersion SetDevice)
