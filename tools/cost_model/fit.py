@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from library import CORRECTION_LIMIT, CUDA, FEATURES, PROBLEM, TACTIC, describe
 
-LAYERS = {"first": 64, "second": 32, "last": 1}
-STEPS = 40000
+LAYERS = {"first": 128, "second": 64, "last": 1}
+STEPS = 60_000
 MOST_TRIALS = 32  # Of a problem, at a time: more would pad all the others.
 PROBLEMS_A_STEP = 96
 
@@ -78,7 +78,7 @@ def train(timings: Timings) -> torch.nn.Sequential:
         network.extend(torch.nn.Sequential(torch.nn.Linear(inputs, outputs), torch.nn.ReLU()))
     del network[-1]
     optimiser = torch.optim.AdamW(network.parameters(), weight_decay=0.02)
-    rate = torch.optim.lr_scheduler.OneCycleLR(optimiser, 0.015, total_steps=STEPS)
+    rate = torch.optim.lr_scheduler.OneCycleLR(optimiser, 0.004, total_steps=STEPS)
     for drawn in timings.share.multinomial(STEPS * PROBLEMS_A_STEP, True).view(STEPS, -1):
         optimiser.zero_grad()
         batch = timings.of(drawn)
@@ -94,23 +94,8 @@ def report(name: str, predicted: torch.Tensor, timings: Timings) -> None:
     print(f"{name}: {regret.mean().expm1():.1%} over the best, at worst {regret.max().expm1():.0%}")
 
 
-def live_layers(network: torch.nn.Sequential, timings: Timings) -> list[list[torch.Tensor]]:
-    """Each layer's weights and biases, without the units that no trial wakes."""
-    values = timings.features[timings.present]
-    layers: list[list[torch.Tensor]] = []
-    for layer in list(network)[::2]:
-        weights, biases = (parameter.detach() for parameter in layer.parameters())
-        if layers:
-            values = values.relu()
-            live = values.amax(0) * weights.abs().amax(0) > 1e-3
-            layers[-1] = [part[live] for part in layers[-1]]
-            values, weights = values[:, live], weights[:, live]
-        layers.append([weights, biases])
-        values = values @ weights.T + biases
-    return layers
-
-
-def as_c(layers: list[list[torch.Tensor]]) -> str:
+def as_c(network: torch.nn.Sequential) -> str:
+    layers = [list(layer.parameters()) for layer in list(network)[::2]]
     text = "/* Written by tools/cost_model/fit.py. */\n"
     text += f"enum {{ FIRST_LAYER = {len(layers[0][1])}, SECOND_LAYER = {len(layers[1][1])} }};\n"
     for name, (weights, biases) in zip(LAYERS, layers, strict=True):
@@ -132,7 +117,7 @@ def main() -> None:
     report("the estimate alone", judged.estimate, judged)
     report("with the network", predict(network, judged), judged)
     if not arguments.check:
-        (CUDA / "cost_weights.inc").write_text(as_c(live_layers(network, timings)))
+        (CUDA / "cost_weights.inc").write_text(as_c(network))
 
 
 if __name__ == "__main__":

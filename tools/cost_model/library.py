@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 ROOT = Path(__file__).resolve().parents[2]
 CUDA = ROOT / "src/cuda/plan"
-FEATURES = 49
+FEATURES = 64
 CORRECTION_LIMIT = 0.7  # As in cost.c.
 FAMILIES = ("mma", "wgmma", "tma", "async")
 # A trial is a row of whole numbers, as in trial.h.

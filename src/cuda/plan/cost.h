@@ -13,7 +13,7 @@
 
 TMM_BEGIN_DECLS
 
-enum { TMM_COST_FEATURES = 49 };
+enum { TMM_COST_FEATURES = 64 };
 
 /* Fills in the network's inputs, and returns the logarithm of the estimate that it corrects. */
 float tmm_cuda_cost_features(float features[TMM_COST_FEATURES], const tmm_cuda_schedule *schedule,
