@@ -42,6 +42,9 @@ typedef struct tmm_row_group {
 typedef struct tmm_row_groups {
     const tmm_row_group *table; /* [batch], in device memory, aligned to 16 bytes; or NULL. */
     int64_t experts, rows;      /* All that the weight and x have. */
+    /* If set, row i is row listed_rows[i] of x. Those must be in aligned pieces of 16 bytes, and
+     * from 0 to 4 GB apart. */
+    const int32_t *listed_rows;
 } tmm_row_groups;
 
 /* batch, m and n are at least 1; k may be 0. */

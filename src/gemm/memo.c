@@ -18,7 +18,7 @@ typedef struct plan_key {
     int64_t batch, m, n, k, group_size, grouped_experts, grouped_rows;
     operand_key x, weight, bias, residual, out, norm;
     int32_t format, packed_dtype, scaling, scale_dtype, zero, packed_flags;
-    int32_t has_groups, activation, gate, flags;
+    int32_t group_tables, activation, gate, flags;
     int32_t device_type, device_index, cores, capability;
 } plan_key;
 
@@ -59,7 +59,7 @@ static plan_key key_of(const tmm_problem *problem, const tmm_device_info *info) 
         .scale_dtype = problem->packed.scale_dtype,
         .zero = problem->packed.zero,
         .packed_flags = (int32_t)problem->packed.flags,
-        .has_groups = problem->groups.table != NULL,
+        .group_tables = !!problem->groups.table + !!problem->groups.listed_rows,
         .activation = problem->activation,
         .gate = problem->gate,
         .flags = (int32_t)problem->flags,

@@ -155,9 +155,23 @@ static void check_groups_get_instances_that_read_the_table(void) {
     for (size_t g = 0; g < COUNT(gpus); g++) {
         for (int stored = ROWS; stored < STORAGES; stored++) {
             tmm_problem p = problem(3, 200, 64, (storage)stored);
-            p.groups = (tmm_row_groups){table, 8, 24};
+            p.groups = (tmm_row_groups){table, 8, 24, NULL};
             const tmm_cuda_schedule s = chosen(&p, &gpus[g]);
             CHECK(s.tokens >= TMM_WIDE_TOKENS || !tmm_cuda_weight_is_aligned(&p));
+        }
+    }
+}
+
+static void check_listed_rows_get_the_producer_that_follows_the_list(void) {
+    static const tmm_row_group table[1];
+    static const int32_t list[1];
+    for (int stored = ROWS; stored < STORAGES; stored++) {
+        for (int64_t k = 8; k <= 8192; k *= 4) {
+            tmm_problem p = problem(128, 200, k, (storage)stored);
+            p.groups = (tmm_row_groups){table, 8, 1000, list};
+            if (tmm_cuda_weight_access(&p) != TMM_ACCESS_ROWS) continue;
+            const tmm_cuda_schedule s = chosen(&p, &gpus[H100]);
+            CHECK(s.family == TMM_FAMILY_WGMMA && s.tokens >= TMM_WIDE_TOKENS && s.sharers == 1);
         }
     }
 }
@@ -214,6 +228,7 @@ int main(void) {
     check_choices_make_sense();
     check_each_gpu_gets_its_kernel();
     check_groups_get_instances_that_read_the_table();
+    check_listed_rows_get_the_producer_that_follows_the_list();
     check_a_norm_is_fused_for_few_tokens();
     check_the_drivers_clusters_count();
     check_sizes();

@@ -34,6 +34,7 @@ struct Arguments {
     float activation_constants[2];
     const tmm_row_group *groups;
     tmm_norm norm; // Read only if the schedule fuses it.
+    const int32_t *listed_rows;
 };
 
 template <typename Element>

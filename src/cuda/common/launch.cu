@@ -27,6 +27,7 @@ Arguments make_arguments(const Launch &launch) {
     a.gate = p.gate == TMM_GATE_HALVES, a.interleaved = p.gate == TMM_GATE_INTERLEAVED;
     a.static_weight = p.flags & TMM_STATIC_WEIGHT;
     a.groups = p.groups.table, a.grouped = p.groups.table != nullptr;
+    a.listed_rows = p.groups.listed_rows;
     a.whole_panels = schedule.family == TMM_FAMILY_WGMMA && a.weight_access == TMM_ACCESS_ROWS &&
                      p.n == TMM_PANEL * int64_t{layout.panels} &&
                      p.weight.row_stride < (int64_t{1} << 39) / p.n;

@@ -1,7 +1,7 @@
 /* Routed experts on a GPU: the launches of one call, and its workspace.
  *
  *     few tokens    up, down (stream.cuh), and combine unless down adds the slots itself
- *     many tokens   sort, gather, up and down by the dense kernels, combine
+ *     many tokens   sort, gather unless up does, up and down by the dense kernels, combine
  *
  * Either takes a limited number of tokens at a time, which bounds the workspace.
  */
@@ -34,7 +34,8 @@ static int64_t most_groups(const tmm_experts_problem *p, int64_t pairs, int64_t 
     return least(pairs, p->experts + pairs / group_rows);
 }
 
-/* Offsets. The gathered x lies where the sums will, since up is done with it by then. */
+/* Offsets. The gathered x, or the list of its rows, lies where the sums will, since up is done with
+ * it by then. */
 typedef struct sections {
     int64_t sums, hidden, gathered_hidden, rows, groups, end;
 } sections;
@@ -187,7 +188,8 @@ static tmm_status multiply_groups(const pass *self, const tmm_stacked_layer *lay
     dense.m = sorting->group_rows;
     dense.x = x;
     dense.out = out;
-    dense.groups = (tmm_row_groups){sorting->groups, p->experts, p->tokens * p->top_k};
+    dense.groups = (tmm_row_groups){sorting->groups, p->experts, p->tokens * p->top_k,
+                                    layer == &p->up ? sorting->tokens : NULL};
     const tmm_backend *backend = tmm_cuda_backend();
     return backend->multiply(tmm_modelled_tactic(backend, &dense, self->info), &dense, self->info,
                              p->stream, err);
@@ -210,11 +212,25 @@ static int32_t rows_of_a_group(const tmm_experts_problem *p) {
     return rows;
 }
 
+/* Writing x out for each pair costs as much as the weights of a narrow expert. A wide one reads its
+ * rows many times, which is quicker by TMA. */
+static bool reads_x_in_place(const pass *self) {
+    enum { MOST_OUTPUTS = 1024 };
+    const tmm_experts_problem *p = &self->problem;
+    const tmm_problem up = dense_problem(p, &p->up);
+    return self->info->capability == TMM_HOPPER && up.n <= MOST_OUTPUTS && up.k > 0 &&
+           !(p->flags & TMM_WEIGHT_ON_INPUT) && tmm_has_whole_pieces(&p->x, up.k) &&
+           p->x.row_stride >= 0 && p->x.row_stride <= INT32_MAX &&
+           tmm_cuda_weight_access(&up) == TMM_ACCESS_ROWS;
+}
+
 static tmm_status run_sorted(const pass *self, tmm_error *err) {
     const tmm_experts_problem *p = &self->problem;
     const int64_t pairs = p->tokens * p->top_k;
     const int32_t group_rows = rows_of_a_group(p);
+    const bool in_place = reads_x_in_place(self);
     const tmm_sorting sorting = {section(self, self->sections.rows),
+                                 in_place ? section(self, self->sections.sums) : NULL,
                                  section(self, self->sections.groups),
                                  (int32_t)most_groups(p, pairs, group_rows), group_rows};
     const tmm_gathering gathering = {
@@ -228,8 +244,8 @@ static tmm_status run_sorted(const pass *self, tmm_error *err) {
     const tmm_operand x = {gathering.target.data, p->x.dtype, 0, row_bytes(p->up.k) / 2, 1};
     const tmm_operand out = {sums.data, TMM_F32, 0, sums.row_floats, 1};
     TMM_TRY(tmm_cuda_launch_sort(p, &sorting, self->info, err));
-    TMM_TRY(tmm_cuda_launch_gather(p, &gathering, self->info, err));
-    TMM_TRY(multiply_groups(self, &p->up, &sorting, x, hidden_of(self), err));
+    if (!in_place) TMM_TRY(tmm_cuda_launch_gather(p, &gathering, self->info, err));
+    TMM_TRY(multiply_groups(self, &p->up, &sorting, in_place ? p->x : x, hidden_of(self), err));
     TMM_TRY(multiply_groups(self, &p->down, &sorting, hidden_of(self), out, err));
     return tmm_cuda_launch_combine(p, &sums, self->info, err);
 }

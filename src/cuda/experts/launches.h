@@ -60,8 +60,8 @@ tmm_status tmm_cuda_launch_gather(const tmm_experts_problem *problem,
 
 /* Gives each pair a row, so that an expert's are together, and lists them in groups. */
 typedef struct tmm_sorting {
-    int32_t *rows;
-    tmm_row_group *groups; /* Those that are left over get no rows. */
+    int32_t *rows, *tokens; /* Each pair's row, and each row's token if that is wanted. */
+    tmm_row_group *groups;  /* Those that are left over get no rows. */
     int32_t group_count, group_rows;
 } tmm_sorting;
 

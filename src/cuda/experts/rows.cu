@@ -66,7 +66,9 @@ __global__ void __launch_bounds__(SORT_THREADS)
     __syncthreads();
     const auto expert_of = [&](uint32_t pair) { return sorting.rows[pair]; };
     for_pairs(pairs, expert_of, [&](uint32_t pair, int expert) {
-        if (expert >= 0) sorting.rows[pair] = atomicAdd(tallies + expert, 1);
+        if (expert < 0) return;
+        const int place = sorting.rows[pair] = atomicAdd(tallies + expert, 1);
+        if (sorting.tokens) sorting.tokens[place] = pair / top_k;
     });
 }
 

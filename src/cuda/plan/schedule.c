@@ -17,6 +17,7 @@ static bool has_vector_lines(const tmm_operand *operand, int64_t batch, int64_t 
 static int64_t rows_of_x(const tmm_problem *p) { return p->groups.table ? p->groups.rows : p->m; }
 
 tmm_access tmm_cuda_x_access(const tmm_problem *p) {
+    if (p->groups.listed_rows) return TMM_ACCESS_LISTED;
     return has_vector_lines(&p->x, p->batch, rows_of_x(p), p->x.row_stride, p->k,
                             p->x.column_stride)
                ? TMM_ACCESS_ROWS

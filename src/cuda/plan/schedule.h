@@ -20,7 +20,8 @@ typedef enum tmm_cuda_family {
 typedef enum tmm_access {
     TMM_ACCESS_ROWS,    /* 16 bytes at a time, along k. */
     TMM_ACCESS_COLUMNS, /* 16 bytes at a time, along n: a weight stored as [k, n]. */
-    TMM_ACCESS_ELEMENTS
+    TMM_ACCESS_ELEMENTS,
+    TMM_ACCESS_LISTED /* As the first, but a table names the rows. Only x, and only for wgmma. */
 } tmm_access;
 
 enum {

@@ -5,6 +5,7 @@ enum { MOST_NORMED_TOKENS = 4, MOST_NORMED_VALUES = 16384 };
 static int32_t smaller(int64_t a, int64_t b) { return (int32_t)(a < b ? a : b); }
 
 static bool can_fetch(const tmm_cuda_tactic *t, const tmm_problem *p, const tmm_device_info *info) {
+    if (p->groups.listed_rows && t->family != TMM_FAMILY_WGMMA) return false;
     if (t->family == TMM_FAMILY_MMA) return true;
     if (p->k == 0) return false;
     if (t->family == TMM_FAMILY_ASYNC) return tmm_cuda_weight_is_aligned(p);

@@ -302,6 +302,16 @@ TMM_DEVICE void arrive_expecting(uint32_t barrier, uint32_t bytes) {
                      : "memory"));
 }
 
+TMM_DEVICE bool has_phase_ended(uint32_t barrier, uint32_t parity) {
+    uint32_t ended;
+    asm volatile(
+        "{ .reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+        : "=r"(ended)
+        : "r"(barrier), "r"(parity)
+        : "memory");
+    return ended;
+}
+
 TMM_DEVICE void wait_for_phase(uint32_t barrier, uint32_t parity) {
     asm volatile("{ .reg .pred done; retry: mbarrier." TMM_TRY_WAIT
                  ".parity.shared.b64 done, [%0], %1;"

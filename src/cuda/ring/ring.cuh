@@ -36,6 +36,8 @@ struct Ring {
         return MAY_SHARE_X ? a.schedule.sharers : 1;
     }
 
+    static constexpr bool MAY_LIST_X = WGMMA && WIDE;
+
     static TMM_DEVICE bool fuses_norm(const Arguments &a) {
         return MAY_FUSE_NORM && a.schedule.fuses_norm;
     }
@@ -46,6 +48,7 @@ struct Ring {
     TMM_DEVICE char *x() const { return shared + stage * X_BYTES; }
     TMM_DEVICE char *weights() const { return first_weights + stage * weight_bytes; }
     TMM_DEVICE void wait_until_full() const { wait_for_phase(full(stage), parity); }
+    TMM_DEVICE bool is_empty() const { return has_phase_ended(empty(stage), parity ^ 1); }
     TMM_DEVICE void wait_until_empty() const { wait_for_phase(empty(stage), parity ^ 1); }
 
     TMM_DEVICE void advance(int steps = 1) {

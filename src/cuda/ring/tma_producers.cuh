@@ -6,7 +6,7 @@
 
 #include <algorithm>
 
-#include "cuda/ring/ring.cuh"
+#include "cuda/ring/listed_x.cuh"
 
 namespace tmm {
 
@@ -163,7 +163,12 @@ TMM_DEVICE void gather_x(const Arguments &a, const Tile &tile, Ring ring) {
 template <typename Ring>
 TMM_DEVICE void produce_x(const Arguments &a, const Tile &tile, const CUtensorMap &map, Ring ring) {
     if (in_cluster(a)) cluster_arrive();
-    if (a.x_access != TMM_ACCESS_ROWS) return gather_x(a, tile, ring);
+    if (a.x_access != TMM_ACCESS_ROWS) {
+        if constexpr (Ring::MAY_LIST_X) {
+            if (a.x_access == TMM_ACCESS_LISTED) return copy_listed_x(a, tile, ring);
+        }
+        return gather_x(a, tile, ring);
+    }
 
     // Each sharer fetches its part of the tokens for all.
     const int sharers = Ring::sharers(a), own_token = tile.sharer * (Ring::TOKENS / sharers);

@@ -66,12 +66,27 @@ def test_crews_that_take_many_items(format):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_sorted_rows_give_the_same_bits_in_pieces_and_by_elements(dtype):
-    layer = Layer("cuda", hidden=2056, width=32, dtype=dtype)
+    layer = Layer("cuda", hidden=2056, width=1056, dtype=dtype)  # Too wide to read x in place.
     x, ids, weights = layer.inputs(300, top_k=5)
     result = layer.run(x, ids, weights, residual=x)
     assert_close(result, layer.expected(x, ids, weights, residual=x))
     strided = x.T.contiguous().T
     assert_same_bits(layer.run(strided, ids, weights, residual=strided), result)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize(("experts", "tokens"), [(40, 90), (6, 70), (5, 500)])
+def test_narrow_experts_read_their_tokens_from_x(format, experts, tokens):
+    """Groups of each size, a k that wraps the ring and ends within a line, and NaN around x."""
+    hidden = 2088 if format in ("plain", "tiled", "lossless", "fp8") else 2080
+    layer = Layer("cuda", format, experts, hidden, 64)
+    x, ids, weights = layer.inputs(tokens, top_k=3)
+    ids[::7, 1] = -1
+    padded = x.new_full((tokens, hidden + 64), math.nan)
+    padded[:, 8 : 8 + hidden] = x
+    tactic = None if format == "int4 act-order" else "sorted"
+    result = layer.run(padded[:, 8 : 8 + hidden], ids, weights, tactic=tactic)
+    assert_close(result, layer.expected(x, ids, weights))
 
 
 @pytest.mark.parametrize("tokens", [1, 16, 400])

@@ -1,0 +1,79 @@
+// The producer of x where a table names the rows, as the tokens of an expert. Hopper's TMA cannot
+// follow a table, so the warp copies with cp.async, and saves writing the rows out beforehand.
+#pragma once
+
+#include "cuda/ring/ring.cuh"
+
+namespace tmm {
+
+// A lane takes one piece of every fourth row. Rows past the tile's last repeat it.
+template <typename Ring>
+struct ListedRows {
+    static constexpr int AT_ONCE = 4, COUNT = Ring::TOKENS / AT_ONCE, COPIES_A_RUN = 4;
+
+    uint32_t sources[COUNT];
+    const char *first;
+    uint32_t row_bytes, places[2]; // The swizzle repeats every second copy.
+    int rows, columns_left;
+
+    TMM_DEVICE ListedRows(const Arguments &a, const Tile &tile)
+        : row_bytes(2 * a.x.row_stride), rows(tile.tokens) {
+        const int row = lane_index() / 8, piece = lane_index() % 8;
+        first = static_cast<const char *>(a.x.data) + 16 * piece;
+        places[0] = swizzled(row, piece), places[1] = swizzled(row + AT_ONCE, piece);
+        columns_left = a.k - 8 * piece;
+#pragma unroll
+        for (int i = 0; i < COUNT; i++)
+            sources[i] =
+                __ldcg(a.listed_rows + tile.first_token + min(row + AT_ONCE * i, rows - 1));
+    }
+
+    TMM_DEVICE void fetch(char *tile, int line) const {
+        // Pinned, or the compiler works out every address ahead of the loop, and spills them.
+        const char *start = first + line * TMM_ROW_BYTES;
+        const uint32_t targets[] = {kept_in_register(shared_address(tile) + places[0]),
+                                    kept_in_register(shared_address(tile) + places[1])};
+        pin(start);
+#pragma unroll
+        for (int i = 0; i < COUNT; i++) {
+            if (i % COPIES_A_RUN == 0 && AT_ONCE * i >= rows) break;
+            copy_or_clear_16(true, targets[i % 2] + i / 2 * 2 * AT_ONCE * TMM_ROW_BYTES,
+                             start + uint64_t{sources[i]} * row_bytes,
+                             line * TMM_LINE >= columns_left);
+        }
+    }
+};
+
+// wgmma sees a copy only after a fence that follows its landing. So the warp waits for its copies,
+// and where it has fallen behind, fills several stages for one wait.
+template <typename Ring>
+TMM_DEVICE void copy_listed_x(const Arguments &a, const Tile &tile, Ring ring) {
+    constexpr int MOST_AT_ONCE = Ring::TOKENS * Ring::LINES < 128 ? 4 : 2;
+    if (in_cluster(a)) cluster_wait();
+    wait_for_previous_kernel();
+    const ListedRows<Ring> x(a, tile);
+#pragma unroll 1
+    for (int announced = 0, filled = 0; announced < tile.chunks;) {
+        Ring next = ring;
+        if (filled >= ring.stages) ring.wait_until_empty();
+        const int end = min(tile.chunks, filled + min(MOST_AT_ONCE, ring.stages));
+#pragma unroll 1
+        do {
+#pragma unroll 1
+            for (int i = 0; i < Ring::LINES; i++)
+                x.fetch(next.x() + i * Ring::LINE_BYTES,
+                        (tile.first_chunk + filled) * Ring::LINES + i);
+            filled++, next.advance();
+        } while (filled < end && (filled < ring.stages || __all_sync(~0U, next.is_empty())));
+        commit_copies();
+        wait_for_copies<0>();
+        show_stores_to_wgmma();
+        __syncwarp();
+#pragma unroll 1
+        for (; announced < filled; announced++, ring.advance()) {
+            if (elect_one()) arrive(ring.full(ring.stage));
+        }
+    }
+}
+
+} // namespace tmm
