@@ -215,10 +215,10 @@ static int32_t rows_of_a_group(const tmm_experts_problem *p) {
 /* Writing x out for each pair costs as much as the weights of a narrow expert. A wide one reads its
  * rows many times, which is quicker by TMA. */
 static bool reads_x_in_place(const pass *self) {
-    enum { MOST_OUTPUTS = 1024 };
     const tmm_experts_problem *p = &self->problem;
     const tmm_problem up = dense_problem(p, &p->up);
-    return self->info->capability == TMM_HOPPER && up.n <= MOST_OUTPUTS && up.k > 0 &&
+    const int64_t most_outputs = bits_a_weight(p) > 4 ? 2048 : 1024;
+    return self->info->capability == TMM_HOPPER && up.n <= most_outputs && up.k > 0 &&
            !(p->flags & TMM_WEIGHT_ON_INPUT) && tmm_has_whole_pieces(&p->x, up.k) &&
            p->x.row_stride >= 0 && p->x.row_stride <= INT32_MAX &&
            tmm_cuda_weight_access(&up) == TMM_ACCESS_ROWS;

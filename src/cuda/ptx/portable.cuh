@@ -296,20 +296,15 @@ TMM_DEVICE void arrive_after_copies(uint32_t barrier) {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");
 }
 
+// Likewise, but as an arrival beyond those that the barrier counts on.
+TMM_DEVICE void hold_until_copied(uint32_t barrier) {
+    asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
 TMM_DEVICE void arrive_expecting(uint32_t barrier, uint32_t bytes) {
     TMM_ON_HOPPER(
         asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
                      : "memory"));
-}
-
-TMM_DEVICE bool has_phase_ended(uint32_t barrier, uint32_t parity) {
-    uint32_t ended;
-    asm volatile(
-        "{ .reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
-        : "=r"(ended)
-        : "r"(barrier), "r"(parity)
-        : "memory");
-    return ended;
 }
 
 TMM_DEVICE void wait_for_phase(uint32_t barrier, uint32_t parity) {

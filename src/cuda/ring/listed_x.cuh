@@ -9,7 +9,9 @@ namespace tmm {
 // A lane takes one piece of every fourth row. Rows past the tile's last repeat it.
 template <typename Ring>
 struct ListedRows {
-    static constexpr int AT_ONCE = 4, COUNT = Ring::TOKENS / AT_ONCE, COPIES_A_RUN = 4;
+    static constexpr int AT_ONCE = 4, COUNT = Ring::TOKENS / AT_ONCE;
+    // A copy holds its address registers for a while, so short runs would wait for each other.
+    static constexpr int COPIES_A_RUN = Ring::TOKENS > TMM_WIDE_TOKENS ? 8 : 2;
 
     uint32_t sources[COUNT];
     const char *first;
@@ -44,36 +46,26 @@ struct ListedRows {
     }
 };
 
-// wgmma sees a copy only after a fence that follows its landing. So the warp waits for its copies,
-// and where it has fallen behind, fills several stages for one wait.
+// No proxy fence stands between these copies and wgmma, as in CUTLASS's cp.async loop for Hopper.
+// To place one, the warp would have to wait for its copies, which loses most of the gain.
 template <typename Ring>
 TMM_DEVICE void copy_listed_x(const Arguments &a, const Tile &tile, Ring ring) {
-    constexpr int MOST_AT_ONCE = Ring::TOKENS * Ring::LINES < 128 ? 4 : 2;
     if (in_cluster(a)) cluster_wait();
     wait_for_previous_kernel();
     const ListedRows<Ring> x(a, tile);
 #pragma unroll 1
-    for (int announced = 0, filled = 0; announced < tile.chunks;) {
-        Ring next = ring;
-        if (filled >= ring.stages) ring.wait_until_empty();
-        const int end = min(tile.chunks, filled + min(MOST_AT_ONCE, ring.stages));
+    for (int i = 0; i < tile.chunks; i++, ring.advance()) {
+        const int first_line = (tile.first_chunk + i) * Ring::LINES;
+        if (i >= ring.stages) ring.wait_until_empty();
 #pragma unroll 1
-        do {
-#pragma unroll 1
-            for (int i = 0; i < Ring::LINES; i++)
-                x.fetch(next.x() + i * Ring::LINE_BYTES,
-                        (tile.first_chunk + filled) * Ring::LINES + i);
-            filled++, next.advance();
-        } while (filled < end && (filled < ring.stages || __all_sync(~0U, next.is_empty())));
-        commit_copies();
-        wait_for_copies<0>();
-        show_stores_to_wgmma();
+        for (int line = 0; line < Ring::LINES; line++)
+            x.fetch(ring.x() + line * Ring::LINE_BYTES, first_line + line);
+        hold_until_copied(ring.full(ring.stage));
         __syncwarp();
-#pragma unroll 1
-        for (; announced < filled; announced++, ring.advance()) {
-            if (elect_one()) arrive(ring.full(ring.stage));
-        }
+        if (elect_one()) arrive(ring.full(ring.stage));
     }
+    commit_copies();
+    wait_for_copies<0>();
 }
 
 } // namespace tmm

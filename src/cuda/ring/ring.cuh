@@ -48,7 +48,6 @@ struct Ring {
     TMM_DEVICE char *x() const { return shared + stage * X_BYTES; }
     TMM_DEVICE char *weights() const { return first_weights + stage * weight_bytes; }
     TMM_DEVICE void wait_until_full() const { wait_for_phase(full(stage), parity); }
-    TMM_DEVICE bool is_empty() const { return has_phase_ended(empty(stage), parity ^ 1); }
     TMM_DEVICE void wait_until_empty() const { wait_for_phase(empty(stage), parity ^ 1); }
 
     TMM_DEVICE void advance(int steps = 1) {
