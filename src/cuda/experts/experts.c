@@ -179,6 +179,27 @@ static tmm_status run_streamed(const pass *self, tmm_error *err) {
     return down.plan.adds_slots ? TMM_OK : tmm_cuda_launch_combine(p, &down.sums, self->info, err);
 }
 
+static int32_t bits_a_weight(const tmm_experts_problem *p) {
+    const tmm_problem up = dense_problem(p, &p->up);
+    const tmm_encoding_traits traits = tmm_traits_of(tmm_cuda_weight_layout(&up).encoding);
+    return 8 * traits.body_bytes / (TMM_PANEL * traits.chunk);
+}
+
+/* Writing x out for each pair costs as much as the weights of a narrow expert. A wide one reads its
+ * rows many times, which is quicker by TMA. */
+static bool gains_by_listing(const pass *self) {
+    const tmm_experts_problem *p = &self->problem;
+    const tmm_problem up = dense_problem(p, &p->up);
+    const int64_t most_outputs = bits_a_weight(p) > 4 ? 2048 : 1024;
+    return self->info->capability == TMM_HOPPER && up.n <= most_outputs && up.k > 0 &&
+           tmm_cuda_weight_access(&up) == TMM_ACCESS_ROWS;
+}
+
+static bool can_list_x(const tmm_experts_problem *p) {
+    return !(p->flags & TMM_WEIGHT_ON_INPUT) && tmm_has_whole_pieces(&p->x, p->up.k) &&
+           p->x.row_stride >= 0 && p->x.row_stride <= INT32_MAX;
+}
+
 static tmm_status multiply_groups(const pass *self, const tmm_stacked_layer *layer,
                                   const tmm_sorting *sorting, tmm_operand x, tmm_operand out,
                                   tmm_error *err) {
@@ -190,15 +211,12 @@ static tmm_status multiply_groups(const pass *self, const tmm_stacked_layer *lay
     dense.out = out;
     dense.groups = (tmm_row_groups){sorting->groups, p->experts, p->tokens * p->top_k,
                                     layer == &p->up ? sorting->tokens : NULL};
+    /* An x that had to be gathered gets the same tactic, and so the same bits. */
+    tmm_problem modelled = dense;
+    if (layer == &p->up && gains_by_listing(self)) modelled.groups.listed_rows = sorting->rows;
     const tmm_backend *backend = tmm_cuda_backend();
-    return backend->multiply(tmm_modelled_tactic(backend, &dense, self->info), &dense, self->info,
-                             p->stream, err);
-}
-
-static int32_t bits_a_weight(const tmm_experts_problem *p) {
-    const tmm_problem up = dense_problem(p, &p->up);
-    const tmm_encoding_traits traits = tmm_traits_of(tmm_cuda_weight_layout(&up).encoding);
-    return 8 * traits.body_bytes / (TMM_PANEL * traits.chunk);
+    return backend->multiply(tmm_modelled_tactic(backend, &modelled, self->info), &dense,
+                             self->info, p->stream, err);
 }
 
 /* Half as many rows again as an expert gets on average, so that most have one group. A group's
@@ -212,23 +230,11 @@ static int32_t rows_of_a_group(const tmm_experts_problem *p) {
     return rows;
 }
 
-/* Writing x out for each pair costs as much as the weights of a narrow expert. A wide one reads its
- * rows many times, which is quicker by TMA. */
-static bool reads_x_in_place(const pass *self) {
-    const tmm_experts_problem *p = &self->problem;
-    const tmm_problem up = dense_problem(p, &p->up);
-    const int64_t most_outputs = bits_a_weight(p) > 4 ? 2048 : 1024;
-    return self->info->capability == TMM_HOPPER && up.n <= most_outputs && up.k > 0 &&
-           !(p->flags & TMM_WEIGHT_ON_INPUT) && tmm_has_whole_pieces(&p->x, up.k) &&
-           p->x.row_stride >= 0 && p->x.row_stride <= INT32_MAX &&
-           tmm_cuda_weight_access(&up) == TMM_ACCESS_ROWS;
-}
-
 static tmm_status run_sorted(const pass *self, tmm_error *err) {
     const tmm_experts_problem *p = &self->problem;
     const int64_t pairs = p->tokens * p->top_k;
     const int32_t group_rows = rows_of_a_group(p);
-    const bool in_place = reads_x_in_place(self);
+    const bool in_place = gains_by_listing(self) && can_list_x(p);
     const tmm_sorting sorting = {section(self, self->sections.rows),
                                  in_place ? section(self, self->sections.sums) : NULL,
                                  section(self, self->sections.groups),

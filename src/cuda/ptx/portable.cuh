@@ -296,11 +296,6 @@ TMM_DEVICE void arrive_after_copies(uint32_t barrier) {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");
 }
 
-// Likewise, but as an arrival beyond those that the barrier counts on.
-TMM_DEVICE void hold_until_copied(uint32_t barrier) {
-    asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(barrier) : "memory");
-}
-
 TMM_DEVICE void arrive_expecting(uint32_t barrier, uint32_t bytes) {
     TMM_ON_HOPPER(
         asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)

@@ -50,7 +50,7 @@ TMM_DEVICE void run_ring(const Arguments &a, const CUtensorMap &x_map,
 #pragma unroll 1
         for (int s = warp; s < ring.stages; s += consumers) {
             if (s > 0 || !by_tma)
-                init_barrier(ring.full(s), BlockRing::operands(a) * (by_tma ? 1 : 32 * producers));
+                init_barrier(ring.full(s), BlockRing::arrivals(a) * (by_tma ? 1 : 32 * producers));
             init_barrier(ring.empty(s), slice_warps * Walk<BlockRing>::arrivals_a_warp(a));
         }
         publish_barriers();

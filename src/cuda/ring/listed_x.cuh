@@ -60,9 +60,7 @@ TMM_DEVICE void copy_listed_x(const Arguments &a, const Tile &tile, Ring ring) {
 #pragma unroll 1
         for (int line = 0; line < Ring::LINES; line++)
             x.fetch(ring.x() + line * Ring::LINE_BYTES, first_line + line);
-        hold_until_copied(ring.full(ring.stage));
-        __syncwarp();
-        if (elect_one()) arrive(ring.full(ring.stage));
+        arrive_after_copies(ring.full(ring.stage));
     }
     commit_copies();
     wait_for_copies<0>();

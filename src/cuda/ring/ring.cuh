@@ -41,7 +41,12 @@ struct Ring {
     static TMM_DEVICE bool fuses_norm(const Arguments &a) {
         return MAY_FUSE_NORM && a.schedule.fuses_norm;
     }
-    static TMM_DEVICE int operands(const Arguments &a) { return TMM_RING_OPERANDS - fuses_norm(a); }
+
+    // What fills a stage by TMA: one arrival for each operand, but one for each lane of a listed x.
+    static TMM_DEVICE int arrivals(const Arguments &a) {
+        return MAY_LIST_X && a.x_access == TMM_ACCESS_LISTED ? 1 + 32
+                                                             : TMM_RING_OPERANDS - fuses_norm(a);
+    }
 
     TMM_DEVICE uint32_t full(int s) const { return barriers + 16 * s; }
     TMM_DEVICE uint32_t empty(int s) const { return barriers + 16 * s + 8; }

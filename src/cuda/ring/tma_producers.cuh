@@ -77,7 +77,7 @@ struct WeightSource {
 template <typename Ring>
 TMM_DEVICE void request_first_weights(const WeightSource<Ring::ENCODING> &source,
                                       const Ring &ring) {
-    if (elect_one()) init_barrier(ring.full(0), Ring::operands(source.a));
+    if (elect_one()) init_barrier(ring.full(0), Ring::arrivals(source.a));
     publish_barriers();
     __syncwarp();
     if (!elect_one()) return;

@@ -65,8 +65,9 @@ def test_crews_that_take_many_items(format):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_sorted_rows_give_the_same_bits_in_pieces_and_by_elements(dtype):
-    layer = Layer("cuda", hidden=2056, width=1056, dtype=dtype)  # Too wide to read x in place.
+@pytest.mark.parametrize("width", [32, 1056])  # Only the first reads x in place.
+def test_sorted_rows_give_the_same_bits_in_pieces_and_by_elements(dtype, width):
+    layer = Layer("cuda", hidden=2056, width=width, dtype=dtype)
     x, ids, weights = layer.inputs(300, top_k=5)
     result = layer.run(x, ids, weights, residual=x)
     assert_close(result, layer.expected(x, ids, weights, residual=x))
