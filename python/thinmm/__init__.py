@@ -16,7 +16,7 @@ from thinmm._packing import pack, repack, unpack
 from thinmm._plan import Plan, plan_linear, plan_matmul
 from thinmm._tuning import load_tuning, save_tuning
 
-# These need `dataclasses`, which would add half to the time of importing, so they load when used.
+# These need `dataclasses`, which is slow to import, so they load when they are first used.
 _MODULES = {
     "Explanation": "_catalog.record",
     "Report": "_report",

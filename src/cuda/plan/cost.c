@@ -17,7 +17,7 @@ _Static_assert(FIRST_LAYER % BLOCK == 0 && SECOND_LAYER % BLOCK == 0, "layers ar
 
 /* How the blocks spread over the device. */
 typedef struct spread {
-    float row_tiles, token_tiles, blocks;
+    float row_tiles, token_tiles, batches, blocks;
     float load;     /* Blocks a multiprocessor, on average. */
     float busiest;  /* And on the one with most. */
     float resident; /* How many fit on one at a time. */
@@ -39,8 +39,9 @@ static spread spread_of(const tmm_cuda_schedule *s, const tmm_problem *p,
     spread d = {
         .row_tiles = (float)tmm_round_up(tmm_ceil_div(layout->panels, s->panels), s->sharers),
         .token_tiles = (float)tmm_ceil_div(p->m, s->tokens),
+        .batches = busy_batches(p),
         .resident = fmaxf(1.0F, (float)tmm_cuda_resident_blocks(s, layout, p->m, info))};
-    d.blocks = d.row_tiles * d.token_tiles * (float)s->splits * busy_batches(p);
+    d.blocks = d.row_tiles * d.token_tiles * (float)s->splits * d.batches;
     d.load = d.blocks / fmaxf(1.0F, cores);
     d.busiest = ceilf(d.load);
     d.waves = ceilf(d.busiest / d.resident);
@@ -68,10 +69,9 @@ float tmm_cuda_cost_features(float features[TMM_COST_FEATURES], const tmm_cuda_s
     const float steps = ceilf(chunks / (float)s->slices);
     const float ring_chunks = (float)(s->stages * (ring ? 1 : s->slices));
     const float unit = (float)layout.unit_bytes;
-    const float batches = busy_batches(p);
     const float ring_bytes = ring_chunks * panels * unit;
-    const float weight_bytes = unit * (float)layout.panels * (float)layout.chunks * batches;
-    const float x_bytes = 2.0F * (float)p->m * (float)p->k * batches;
+    const float weight_bytes = unit * (float)layout.panels * (float)layout.chunks * d.batches;
+    const float x_bytes = 2.0F * (float)p->m * (float)p->k * d.batches;
     const float sum_bytes = 4.0F * TMM_PANEL * panels * tokens;
     const float busy_panels =
         (float)(ring ? tmm_slice_warps(s->family, s->panels, s->tokens) : s->panels);
@@ -97,39 +97,72 @@ float tmm_cuda_cost_features(float features[TMM_COST_FEATURES], const tmm_cuda_s
     const float estimate = rates.start + stream + exchange / fminf(d.busiest, d.resident);
 
     const float inputs[TMM_COST_FEATURES] = {
-        memory / estimate, cache / estimate, intake / estimate, refills / estimate, walk / estimate,
-        issue / estimate, tensor / estimate, exchange / estimate, rates.start / estimate,
-        limited_log(estimate / 10.0F), limited_log(d.load), d.load / d.busiest,
-        d.load / (d.waves * d.resident), 1.0F / d.busiest, 1.0F / d.resident, 1.0F / d.waves,
+        memory / estimate,
+        cache / estimate,
+        intake / estimate,
+        refills / estimate,
+        walk / estimate,
+        issue / estimate,
+        tensor / estimate,
+        exchange / estimate,
+        rates.start / estimate,
+        limited_log(estimate / 10.0F),
+        limited_log(d.load),
+        d.load / d.busiest,
+        d.load / (d.waves * d.resident),
+        1.0F / d.busiest,
+        1.0F / d.resident,
+        1.0F / d.waves,
         fminf(1.0F, fmaxf(0.0F, d.resident / d.load - 1.0F)), /* Room for the next kernel. */
-        fminf(1.0F, ring_chunks / fmaxf(1.0F, chunks)), limited_log(panels),
-        limited_log((float)s->tokens), limited_log((float)s->splits), limited_log((float)s->slices),
-        limited_log((float)s->sharers), limited_log(d.token_tiles), limited_log(steps),
-        tokens / (float)s->tokens, (float)(s->splits * s->sharers > 1), (float)(s->panels % 2),
-        (float)wgmma, (float)ring, (float)(s->family == TMM_FAMILY_ASYNC),
+        fminf(1.0F, ring_chunks / fmaxf(1.0F, chunks)),
+        limited_log(panels),
+        limited_log((float)s->tokens),
+        limited_log((float)s->splits),
+        limited_log((float)s->slices),
+        limited_log((float)s->sharers),
+        limited_log(d.token_tiles),
+        limited_log(steps),
+        tokens / (float)s->tokens,
+        (float)(s->splits * s->sharers > 1),
+        (float)(s->panels % 2),
+        (float)wgmma,
+        (float)ring,
+        (float)(s->family == TMM_FAMILY_ASYNC),
         (float)(info->capability < TMM_HOPPER), /* No dependent launch. */
-        unit / lines / TMM_WIDE_UNIT_BYTES, work / 64.0F, lines - 1.0F, spans,
-        (float)(plain && !(p->flags & TMM_STATIC_WEIGHT)), (float)(plain && p->k % TMM_LINE != 0),
-        (float)(p->n % TMM_PANEL != 0), limited_log((float)(s->splits * s->sharers)),
-        limited_log((float)s->stages), limited_log(busy_panels * (float)s->slices),
+        unit / lines / TMM_WIDE_UNIT_BYTES,
+        work / 64.0F,
+        lines - 1.0F,
+        spans,
+        (float)(plain && !(p->flags & TMM_STATIC_WEIGHT)),
+        (float)(plain && p->k % TMM_LINE != 0),
+        (float)(p->n % TMM_PANEL != 0),
+        limited_log((float)(s->splits * s->sharers)),
+        limited_log((float)s->stages),
+        limited_log(busy_panels * (float)s->slices),
         limited_log(weight_bytes / (float)info->cache_bytes),
         tanhf(8.0F * limited_log(d.load)), /* A few blocks too many cost a second wave. */
         tanhf(8.0F * limited_log(d.load / d.resident)),
-        (float)layout.panels / (d.row_tiles * panels), (float)plain, limited_log(chunks / 16.0F),
+        (float)layout.panels / (d.row_tiles * panels),
+        (float)plain,
+        limited_log(chunks / 16.0F),
         fminf(4.0F, d.waves * rates.start / estimate), /* Every wave has to start up. */
         /* Rows that are a large power of two apart meet in the same banks of memory. */
         plain ? log2f(fminf(8192.0F, fmaxf(1.0F, (float)(p->k & -p->k)))) / 8.0F : 0.0F,
-        limited_log((float)p->m / 16.0F), limited_log(ring_bytes / 32768.0F),
+        limited_log((float)p->m / 16.0F),
+        limited_log(ring_bytes / 32768.0F),
         limited_log(ring_bytes * fminf(d.load, d.resident) / 32768.0F), /* In flight. */
         limited_log(panels * unit / 4096.0F),
         (float)layout.chunks / fmaxf(1.0F, steps * (float)(s->splits * s->slices)),
         tanhf(8.0F * limited_log(2.0F * d.load / d.resident)), /* Two kernels fit at once. */
-        tanhf(8.0F * limited_log(d.load / 2.0F)), (float)(s->family == TMM_FAMILY_TMA),
+        tanhf(8.0F * limited_log(d.load / 2.0F)),
+        (float)(s->family == TMM_FAMILY_TMA),
         (float)(traits.trailer_bytes && !traits.span),
         (float)(info->shared_bytes_per_core < 128 * 1024),
         (float)((s->splits & (s->splits - 1)) == 0),
         (float)(s->panels % TMM_PANELS_PER_WARPGROUP == 0),
-        limited_log((float)p->n / 4096.0F) / 2.0F, limited_log((float)p->k / 4096.0F) / 2.0F};
+        limited_log((float)p->n / 4096.0F) / 2.0F,
+        limited_log((float)p->k / 4096.0F) / 2.0F,
+    };
     memcpy(features, inputs, sizeof inputs);
     return logf(estimate);
 }
