@@ -1,5 +1,6 @@
 """The parts that a published figure rests on: the check, the timers and the arithmetic."""
 
+import itertools
 import math
 
 import pytest
@@ -58,6 +59,32 @@ def test_the_cpu_timer_takes_turns_through_the_copies_and_reports_medians(monkey
     jobs = [timer.prepare(call, copies, "eager") for call in calls]
     assert timer.microseconds(jobs, rounds=3) == [2e6, 4e6]
     assert used == list(zip("abababab", [0, 1, 2, 0, 1, 2, 0, 1], strict=True))
+
+
+@pytest.mark.parametrize("blocks", [1, 2, 9])
+@pytest.mark.parametrize("rows_written", [0, 3, 4])
+def test_the_cpu_check_never_sees_an_earlier_calls_answer(blocks, rows_written):
+    freed = itertools.cycle([torch.ones(4, 8, dtype=torch.bfloat16) for _ in range(blocks)])
+
+    def call(_weight):
+        output = next(freed)
+        output[:rows_written] = 1
+        return output
+
+    result = CpuTimer(1, 1000, with_torch=False).prepare(call, Copies([0]), "eager").result()
+    assert result[:rows_written].eq(1).all()
+    assert result[rows_written:].isnan().all()
+
+
+def test_the_cpu_check_uses_the_first_copy_and_ends_if_no_memory_is_reused():
+    outputs = []
+
+    def call(weight):
+        outputs.append(torch.full((2,), weight))
+        return outputs[-1]
+
+    job = CpuTimer(1, 1000, with_torch=False).prepare(call, Copies([5.0, 6.0]), "eager")
+    assert job.result().tolist() == [5, 5]
 
 
 def test_the_cpu_rotates_over_four_times_the_cache_in_each_format():

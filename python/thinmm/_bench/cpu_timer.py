@@ -14,12 +14,14 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+import thinmm
 from thinmm._bench.arrays import Array
 from thinmm._bench.timer import Call, Copies
 
 _TURN_SECONDS = 0.01
 _ASSUMED_CACHE_BYTES = 64 * 2**20
 _MAX_COPIES = 2**16  # Only a weight of a few kilobytes would need more.
+_MAX_SPOILED = 64  # Ends the wait on an allocator that reuses nothing.
 
 
 class EagerJob:
@@ -28,7 +30,19 @@ class EagerJob:
         self._calls_a_turn = 1
 
     def result(self) -> Array:
-        return self._call(next(self._turns))
+        """Freed memory may hold an earlier call's right answer. So outputs are filled with NaN and
+        freed, until the call is given one of them again.
+        """
+        weight, spoiled = next(self._turns), set()
+        for _ in range(_MAX_SPOILED):
+            output = self._call(weight)
+            values = thinmm.convert(output, "numpy", copy=False)
+            if values.ctypes.data in spoiled:
+                return output
+            spoiled.add(values.ctypes.data)
+            values[...] = np.nan
+            del output, values
+        return self._call(weight)
 
     def take_turn(self) -> float:
         """Returns seconds a call, and sizes the next turn by it."""
