@@ -56,20 +56,34 @@ def _candidates(modules: dict[str, Any], bases: tuple[type, ...]) -> dict[str, t
     }
 
 
-def _take_small_layers(modules: dict[str, Any], unwanted: Container[str]) -> list[str]:
-    """Returns what the report says of them."""
-    subclasses = {cls.__bases__[-1]: cls for cls in small_layers.CLASSES}
+def _take(classes: Sequence[type], modules: dict[str, Any], unwanted: Container[str]) -> int:
+    """Returns how many modules then have one of the classes."""
+    subclasses = {cls.__bases__[-1]: cls for cls in classes}
     for name, module in modules.items():
         if name not in unwanted and type(module) in subclasses:
             module.__class__ = subclasses[type(module)]
-    count = sum(type(module) in small_layers.CLASSES for module in modules.values())
-    return [f"{count} RMSNorm and RoPE layers are taken over too"] if count else []
+    return sum(type(module) in classes for module in modules.values())
+
+
+def _take_other_modules(modules: dict[str, Any], unwanted: Container[str], fuse: bool) -> list[str]:
+    """Returns what the report says of them."""
+    notes = []
+    if count := _take(small_layers.CLASSES, modules, unwanted):
+        notes.append(f"{count} RMSNorm and RoPE layers are taken over too")
+    if "mlx_lm" in sys.modules:
+        from thinmm._mlx import blocks
+
+        for module in modules.values():
+            if type(module) in blocks.CLASSES:
+                _restore_layer(module)
+        if fuse and (count := _take(blocks.CLASSES, modules, unwanted)):
+            notes.append(f"{count} blocks take a new token in one call, where their layers allow")
+    return notes
 
 
 def accelerate(
     model: Any, weights: str, fuse: bool, skip: Sequence[str], head: str | None
 ) -> Report:
-    """`fuse` has no effect: which layers share an input is not known here."""
     modules = dict(reversed(model.named_modules()))
     unwanted = skipped_names(modules, skip)
     subclasses = _subclasses()
@@ -90,7 +104,7 @@ def accelerate(
             module._thinmm, module.__class__ = cache, subclasses[type(module)]
             changed[name], sizes[name] = prepared.format, _bytes_of(module)
             added += prepared.nbytes
-    notes = _take_small_layers(modules, unwanted) if changed else []
+    notes = _take_other_modules(modules, unwanted, fuse) if changed else []
     if added:
         notes.append("MLX's own arrays stay beside the packed ones, for saving and mx.compile")
     before = sum(sizes.values())

@@ -19,7 +19,7 @@ from thinmm._mlx.weights import HALF_DTYPES
 from thinmm.decoder import Norm, rescale
 
 
-def _values_of(x: mx.array) -> NDArray[Any]:
+def values_of(x: mx.array) -> NDArray[Any]:
     refuse_gradient(x, "x")
     values: NDArray[Any] = _core.convert(x, "numpy")
     return values
@@ -31,8 +31,8 @@ class RMSNorm(Accelerated, normalization.RMSNorm):
         fits = x.size and x.ndim and x.shape[-1:] == weight.shape
         if not (fits and x.dtype == weight.dtype and x.dtype in HALF_DTYPES):
             return None
-        rows = np.ascontiguousarray(_values_of(x)).reshape(-1, x.shape[-1])
-        norm = Norm(np.ascontiguousarray(_values_of(weight)), self.eps)
+        rows = np.ascontiguousarray(values_of(x)).reshape(-1, x.shape[-1])
+        norm = Norm(np.ascontiguousarray(values_of(weight)), self.eps)
         return _core.convert(rescale(rows, norm).reshape(x.shape), "mlx")
 
     def __call__(self, x: mx.array) -> mx.array:
@@ -70,7 +70,7 @@ class RoPE(Accelerated, positional_encoding.RoPE):
         if not (is_usual and fits and x.dtype in HALF_DTYPES):
             return None
         turns = _turns(dims, self.base, self.scale, self.traditional, offset, shape[-2])
-        return _core.convert(_rotate(_values_of(x), *turns), "mlx")
+        return _core.convert(_rotate(values_of(x), *turns), "mlx")
 
     def __call__(self, x: mx.array, offset: Any = 0) -> mx.array:
         return or_by_mlx(self._rotated, super().__call__, x, offset)
