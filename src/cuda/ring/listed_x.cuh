@@ -46,8 +46,8 @@ struct ListedRows {
     }
 };
 
-// No proxy fence stands between these copies and wgmma, as in CUTLASS's cp.async loop for Hopper.
-// To place one, the warp would have to wait for its copies, which loses most of the gain.
+// The PTX manual asks for a proxy fence between these copies and wgmma. Like CUTLASS's cp.async
+// loop for Hopper, this has none: the warp would wait for its copies, and lose most of the gain.
 template <typename Ring>
 TMM_DEVICE void copy_listed_x(const Arguments &a, const Tile &tile, Ring ring) {
     if (in_cluster(a)) cluster_wait();
