@@ -161,7 +161,8 @@ engine-sglang:
 engine-vllm:
 	$(SETUP) engine vllm
 	THINMM_WEIGHTS=plain build/vllm/bin/python $(ENGINE_TESTS)
-	THINMM_WEIGHTS=lossless build/vllm/bin/python $(ENGINE_TESTS) $(BOTH_ENGINES_TESTS)
+	THINMM_WEIGHTS=lossless build/vllm/bin/python $(ENGINE_TESTS) $(BOTH_ENGINES_TESTS) \
+	    tests/engines/test_vllm_errors.py
 
 portable: portable-x86 portable-arm portable-macos
 

@@ -16,8 +16,8 @@ ENGINE = "vllm" if any(importlib.metadata.distributions(name="vllm")) else "sgla
 TOKENS = list(range(3, 320, 16))
 
 # Importing an engine takes half a minute, but on a GPU it starts CUDA, which a fork cannot use.
-_CONTEXT = multiprocessing.get_context("spawn" if torch.cuda.device_count() else "forkserver")
-_CONTEXT.set_forkserver_preload([f"{ENGINE}_rank"])
+CONTEXT = multiprocessing.get_context("spawn" if torch.cuda.device_count() else "forkserver")
+CONTEXT.set_forkserver_preload([f"{ENGINE}_rank"])
 
 
 class Outcome(NamedTuple):
@@ -45,7 +45,7 @@ def _in_rank(index, count, folder, store, options, environment, work):
 def run(folder, work=logits, ranks=1, environment=(), **options):
     """The first rank's log, and what `work` returns there. `options` are for the engine's Rank."""
     environment = {"THINMM_WEIGHTS": "lossless", "THINMM_QUANTIZED": "1", **dict(environment)}
-    with tempfile.TemporaryDirectory() as scratch, ProcessPoolExecutor(ranks, _CONTEXT) as pool:
+    with tempfile.TemporaryDirectory() as scratch, ProcessPoolExecutor(ranks, CONTEXT) as pool:
         shared = ranks, folder, Path(scratch, "store").as_uri(), options, environment, work
         futures = [pool.submit(_in_rank, index, *shared) for index in range(ranks)]
         ended, waiting = wait(futures, timeout=600, return_when=FIRST_EXCEPTION)

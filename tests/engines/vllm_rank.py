@@ -44,8 +44,9 @@ def _as_on_hopper(function):
 
 
 class Rank:
-    def __init__(self, index, count, folder, store, expert_parallel=False, dummy=False):
+    def __init__(self, index, count, folder, store, expert_parallel=False, dummy=False, **options):
         CpuPlatform.check_and_update_config = classmethod(lambda cls, config: None)
+        CpuPlatform.is_sleep_mode_available = lambda _: True
         Attention.forward = _attend
         for name in ("fp4", "fp8", "block_fp8"):
             setattr(torch.ops._C, f"cutlass_scaled_mm_supports_{name}", lambda _: False)
@@ -54,13 +55,13 @@ class Rank:
             kind.__init__ = _as_on_hopper(kind.__init__)
         self._config = config = EngineArgs(
             model=folder,
-            dtype="bfloat16",
             load_format="dummy" if dummy else "auto",
             skip_tokenizer_init=True,
             max_model_len=512,
             enforce_eager=True,
             tensor_parallel_size=count,
             enable_expert_parallel=expert_parallel,
+            **{"dtype": "bfloat16"} | options,
         ).create_engine_config()
         config.compilation_config.custom_ops = ["none"]
         with set_current_vllm_config(config):

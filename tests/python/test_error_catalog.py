@@ -14,6 +14,7 @@ from error_catalog import raising_sites, read_records
 RECORDS = read_records()
 NAMES = {record["name"] for record in RECORDS}
 TEXTS = {"name", "class", "message", "meaning", "triggers", "situations"}
+EXAMPLE_TEXTS = {"language", "failing", "fixed", "guard"}
 LISTS = {"solutions", "prevention", "tags"}
 
 
@@ -39,9 +40,9 @@ def test_record_is_complete(record):
     assert set(record["related"]) <= NAMES - {record["name"]}
 
     example = record["example"]
-    assert set(example) - {"needs", "untestable"} == {"language", "failing", "fixed", "guard"}
+    assert set(example) - {"needs", "untestable", "wrapped"} == EXAMPLE_TEXTS
     assert example["language"] in {"c", "python"}
-    assert example.get("needs") in {None, "gpu", "mac", "cpu-build", "no-driver"}
+    assert example.get("needs") in {None, "gpu", "mac", "vllm", "cpu-build", "no-driver"}
     assert example["failing"] != example["fixed"]
     for key in ("failing", "fixed", "guard"):
         assert example[key].strip()
@@ -83,7 +84,7 @@ def python_examples():
     on_mac = pytest.mark.skipif(sys.platform != "darwin", reason="needs a Mac with Metal")
     for record in RECORDS:
         example = record["example"]
-        if example["language"] == "python":
+        if example["language"] == "python" and example.get("needs") != "vllm":
             marks = {None: [], "gpu": [pytest.mark.gpu], "mac": [on_mac]}[example.get("needs")]
             if "untestable" in example:
                 marks = [pytest.mark.skip(reason=example["untestable"])]
@@ -98,10 +99,12 @@ def run_example(in_own_process):
 @pytest.mark.parametrize("record", list(python_examples()))
 def test_failing_example_raises_its_code(record, run_example):
     failure = run_example(record["example"]["failing"])
-    assert isinstance(failure, thinmm.Error), failure and failure.__cause__
-    assert failure.code == f"TMM{record['number']:04}", failure
+    code = f"TMM{record['number']:04}"
+    if not record["example"].get("wrapped"):
+        assert isinstance(failure, thinmm.Error), failure and failure.__cause__
+        assert failure.code == code, failure
     assert isinstance(failure, getattr(builtins, record["class"]))
-    assert thinmm.explain(str(failure)).code == failure.code
+    assert thinmm.explain(str(failure)).code == code
 
 
 @pytest.mark.parametrize("record", list(python_examples()))
