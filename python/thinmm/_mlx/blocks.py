@@ -110,6 +110,8 @@ class _Block(Accelerated):
         step.run()
         new = (_core.convert(each[:, :, length:], "mlx") for each in (keys, values))
         cache.update_and_fetch(*new)
+        # The result does not depend on the update, and no other thread could evaluate it later.
+        mx.async_eval(cache.keys, cache.values)  # type: ignore[no-untyped-call]
         return _core.convert(hidden[:, None], "mlx")
 
     def __call__(self, x: mx.array, mask: Any = None, cache: Any = None) -> mx.array:

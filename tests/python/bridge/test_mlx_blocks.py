@@ -4,6 +4,7 @@ import copy
 import functools
 import importlib
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import numpy as np
@@ -149,6 +150,21 @@ def test_a_step_writes_to_no_array_of_mlx(steps):
     assert all((wide(array) == old).all() for array, old in zip(held, before, strict=True))
 
 
+@pytest.mark.parametrize("fuse", [False, True])
+def test_another_thread_goes_on_from_a_cache(fuse):
+    model = small_model()
+    thinmm.accelerate(model, fuse=fuse)
+    ours, theirs = prompted(model), prompted(model)
+
+    def logits(token, cache):
+        with mx.stream(mx.cpu):
+            return wide(model(tokens(token, 1), cache))
+
+    assert (logits(7, ours) == logits(7, theirs)).all()
+    with ThreadPoolExecutor(1) as thread:
+        assert (thread.submit(logits, 8, theirs).result() == logits(8, ours)).all()
+
+
 def test_steps_follow_changed_parameters(steps):
     model, other = small_model(), small_model()
     thinmm.accelerate(model)
@@ -245,6 +261,21 @@ def test_a_mask_and_transformations_are_left_to_mlx(steps):
     for found, wanted in zip(results(), expected, strict=True):
         assert abs(wanted).max() > 0 and (found == wanted).all()
     assert steps.call_count == 0
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_blocks_before_a_transformed_layer_take_steps(is_compiled, steps):
+    model, found = small_model(), []
+    for fuse in (False, True):
+        thinmm.accelerate(model, fuse=fuse)
+        step = functools.partial(model, tokens(7, 1), prompted(model))
+        if is_compiled:
+            found.append(wide(mx.compile(lambda step=step: step(), inputs=model.lm_head.state)()))
+        else:
+            _, gradients = nn.value_and_grad(model.lm_head, lambda step=step: step().sum())()
+            found.append(wide(gradients["weight"]))
+    assert_near(*found)
+    assert steps.call_count == LAYERS
 
 
 def test_copies_take_steps_and_restore_or_fuse_off_ends_them(steps):
