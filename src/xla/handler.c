@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "cpu/threads/float_mode.h"
 #include "error/fail.h"
 #include "tensor/layout.h"
 #include "thinmm/device.h"
@@ -91,7 +92,13 @@ static tmm_xla_error *run_and_report(const tmm_xla_frame *frame, tmm_device devi
 }
 
 tmm_xla_error *tmm_xla_cpu_handler(tmm_xla_frame *frame) {
-    return answer_handshake(frame) ? NULL : run_and_report(frame, (tmm_device){TMM_CPU, 0}, NULL);
+    if (answer_handshake(frame)) return NULL;
+    /* XLA flushes subnormals while a program runs. OpenMP threads that this call starts would keep
+     * that mode, and PyTorch uses them too. */
+    const tmm_float_mode xla_mode = tmm_swap_float_mode(TMM_IEEE_FLOAT_MODE);
+    tmm_xla_error *const failure = run_and_report(frame, (tmm_device){TMM_CPU, 0}, NULL);
+    (void)tmm_swap_float_mode(xla_mode);
+    return failure;
 }
 
 tmm_xla_error *tmm_xla_cuda_handler(tmm_xla_frame *frame) {

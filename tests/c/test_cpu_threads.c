@@ -1,5 +1,6 @@
 /* The private pool, the default thread count, and calls from several threads and after a fork. */
 #define _GNU_SOURCE
+#include <fenv.h>
 #include <pthread.h>
 #include <sched.h>
 #include <stdatomic.h>
@@ -63,6 +64,29 @@ static void test_every_thread_takes_part(void) {
         CHECK(arrived == THREADS);
         (void)usleep(20000); /* The second round has to wake them. */
     }
+}
+
+typedef struct arithmetic {
+    atomic_int arrived, rounding_up;
+} arithmetic;
+
+static void note_rounding(void *context, int64_t begin, int64_t end, int32_t worker) {
+    arithmetic *const seen = context;
+    meet(&seen->arrived, begin, end, worker);
+    volatile float one = 1;
+    seen->rounding_up += one + 0x1p-30F > one;
+}
+
+/* The first loop starts the threads, which would keep its mode. */
+static void test_every_thread_follows_the_callers_floating_point_mode(void) {
+    for (int round = 0; round < 3; round++) {
+        const bool is_upward = round != 1;
+        arithmetic seen = {0};
+        CHECK(fesetround(is_upward ? FE_UPWARD : FE_TONEAREST) == 0);
+        tmm_parallel_for(THREADS, THREADS, 1, note_rounding, &seen);
+        CHECK(seen.rounding_up == (is_upward ? THREADS : 0));
+    }
+    CHECK(fesetround(FE_TONEAREST) == 0);
 }
 
 static void *multiply_repeatedly(void *seed) {
@@ -147,6 +171,7 @@ int main(void) {
 #ifdef __linux__
     in_a_child(test_a_child_follows_its_own_affinity);
 #endif
+    test_every_thread_follows_the_callers_floating_point_mode();
     test_a_loop_visits_each_item_once();
     test_ranges_dealt_in_turn_give_each_thread_the_same();
     test_every_thread_takes_part();

@@ -151,3 +151,42 @@ def test_the_level_found_is_the_one_that_the_kernel_reports():
     level = next((i for i, needed in enumerate(needs) if not needed <= flags), len(needs))
     found = run_alone("import thinmm; print(thinmm.devices()[0].isa)", THINMM_ISA="")
     assert found == [LEVELS[level]]
+
+
+KEEPS_SUBNORMALS = LEVELS[1]  # The bf16 dot product flushes them in any mode.
+SUBNORMALS = """
+import thinmm, torch
+x = torch.full((16, 1024), 2.0**15, dtype=torch.float16)
+scale = torch.full((4096, 1), 2.0**-140)
+weight = thinmm.pack(torch.ones(4096, 1024, dtype=torch.int8), "int8", scale=scale)
+subnormals = torch.full((2**20,), 2.0**-140)
+
+def flushed():
+    # How many results are zero, of thinmm's and of PyTorch's.
+    ours = torch.cat([thinmm.linear(x, weight, out_dtype="float32") for _ in range(20)])
+    return [int((each.view(torch.int32) == 0).sum()) for each in (ours, subnormals * 2)]
+"""
+
+
+def test_all_threads_flush_subnormals_while_the_caller_does():
+    program = """
+assert flushed() == [0, 0]
+torch.set_flush_denormal(True)
+assert flushed()[0] == 20 * 16 * 4096
+torch.set_flush_denormal(False)
+assert flushed() == [0, 0]
+"""
+    run_alone(SUBNORMALS + program, THINMM_ISA=KEEPS_SUBNORMALS)
+
+
+def test_xla_flushes_no_subnormal_of_thinmm_nor_later_of_pytorch():
+    """XLA flushes while a program runs, and threads that start then would do so for ever."""
+    pytest.importorskip("jax")
+    program = """
+import jax, thinmm, torch
+jax.config.update("jax_cpu_enable_async_dispatch", False)
+x, weight = (np.full((rows, 1024), 2.0**-70, ml_dtypes.bfloat16) for rows in (4, 1024))
+linear = lambda x, weight: thinmm.linear(x, weight, out_dtype="float32")
+assert (np.asarray(jax.jit(linear)(x, weight)).view(np.int32) == 2**19).all()
+"""
+    run_alone(program + SUBNORMALS + "assert flushed() == [0, 0]", THINMM_ISA=KEEPS_SUBNORMALS)

@@ -2,6 +2,7 @@
 #include <stdatomic.h>
 
 #include "cpu/common/numbers.h"
+#include "cpu/threads/float_mode.h"
 #include "cpu/threads/threads.h"
 
 typedef struct loop {
@@ -9,6 +10,7 @@ typedef struct loop {
     void *context;
     int64_t count, grain;
     int32_t threads;
+    tmm_float_mode mode; /* The caller's, so that no bit depends on which thread took an item. */
     _Atomic int64_t next;
     atomic_bool is_taken[TMM_MAX_THREADS];
 } loop;
@@ -39,6 +41,7 @@ static void take_part(void *argument) {
     loop *const shared = argument;
     const int32_t worker = take_worker_number(shared);
     if (worker < 0) return;
+    const tmm_float_mode own_mode = tmm_swap_float_mode(shared->mode);
     int64_t begin = shared->next;
     while (begin < shared->count) {
         const int64_t end = min64(begin + range_length(shared, begin), shared->count);
@@ -47,6 +50,7 @@ static void take_part(void *argument) {
             begin = shared->next;
         }
     }
+    (void)tmm_swap_float_mode(own_mode);
 }
 
 void tmm_parallel_for(int32_t threads, int64_t count, int64_t grain, tmm_loop_body *body,
@@ -55,6 +59,6 @@ void tmm_parallel_for(int32_t threads, int64_t count, int64_t grain, tmm_loop_bo
         body(context, 0, count, 0);
         return;
     }
-    loop shared = {body, context, count, grain, threads, 0, {false}};
+    loop shared = {body, context, count, grain, threads, tmm_get_float_mode(), 0, {false}};
     if (!tmm_openmp_run(threads, take_part, &shared)) tmm_pool_run(threads, take_part, &shared);
 }
