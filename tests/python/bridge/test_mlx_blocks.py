@@ -10,8 +10,8 @@ from unittest import mock
 import numpy as np
 import pytest
 import thinmm
+from mlx_helpers import mx, on_cpu, wide  # noqa: F401 (pytest finds the fixture here)
 
-mx = pytest.importorskip("mlx.core")
 nn = pytest.importorskip("mlx.nn")
 pytest.importorskip("mlx_lm")
 tree_map = importlib.import_module("mlx.utils").tree_map
@@ -38,21 +38,10 @@ LLAMA3 = {"rope_type": "llama3", "factor": 8, "original_max_position_embeddings"
 YARN = {"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 16}
 
 
-@pytest.fixture(autouse=True)
-def on_cpu():
-    mx.random.seed(0)
-    with mx.stream(mx.cpu):
-        yield
-
-
 @pytest.fixture
 def steps():
     with mock.patch.object(thinmm._core, "step_run", wraps=thinmm._core.step_run) as counted:
         yield counted
-
-
-def wide(array):
-    return np.array(array.astype(mx.float32))
 
 
 def small_model(family="llama", dtype=mx.bfloat16, **options):

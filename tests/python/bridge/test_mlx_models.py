@@ -10,20 +10,13 @@ import numpy as np
 import pytest
 import thinmm
 from arrays import raises
+from mlx_helpers import mx, on_cpu, wide  # noqa: F401 (pytest finds the fixture here)
 
-mx = pytest.importorskip("mlx.core")
 nn = pytest.importorskip("mlx.nn")
 mlx_lm = pytest.importorskip("mlx_lm")
 tree_flatten = importlib.import_module("mlx.utils").tree_flatten
 switch_layers = importlib.import_module("mlx_lm.models.switch_layers")
 mlx_generate = importlib.import_module("mlx_generate")
-
-
-@pytest.fixture(autouse=True)
-def on_cpu():
-    mx.random.seed(0)
-    with mx.stream(mx.cpu):
-        yield
 
 
 @pytest.fixture
@@ -32,10 +25,6 @@ def kernel_calls():
         thinmm._core, "linear_dispatch", wraps=thinmm._core.linear_dispatch
     ) as counted:
         yield counted
-
-
-def wide(array):
-    return np.array(array.astype(mx.float32), np.float64)
 
 
 def half(module, dtype=mx.bfloat16):
