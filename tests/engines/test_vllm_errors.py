@@ -3,7 +3,6 @@
 Without a GPU vLLM cannot start an engine, so `LLM` is one rank here, on a small checkpoint.
 """
 
-import functools
 import os
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
@@ -40,7 +39,8 @@ def run_example(source, folders):
             self.rank = Rank(0, 1, self.folder, store, **options)
 
         def collective_rpc(self, method):
-            {"reload_weights": functools.partial(self.rank.update, self.folder)}[method]()
+            assert method == "reload_weights"
+            self.rank.update(self.folder)
 
     vllm.LLM = LLM
     os.environ["VLLM_DISABLED_KERNELS"] += f",{FP8_KERNELS_THAT_LOAD_ON_A_GPU}"
