@@ -18,6 +18,7 @@ looking up and adding errors. Every example below runs in the tests, but for tho
 NEEDS = {
     "gpu": "Needs an NVIDIA GPU; runs with the GPU tests.",
     "mac": "Needs a Mac with Metal.",
+    "mlx-cuda": "Needs an NVIDIA GPU; runs with the GPU tests where `mlx[cuda13]` is installed.",
     "vllm": "Needs vLLM; `make engines` runs it on vLLM's loader, with a small checkpoint.",
 }
 

@@ -5,6 +5,7 @@ import builtins
 import re
 import string
 import sys
+from importlib.metadata import distributions
 
 import error_docs
 import pytest
@@ -42,7 +43,7 @@ def test_record_is_complete(record):
     example = record["example"]
     assert set(example) - {"needs", "untestable", "wrapped"} == EXAMPLE_TEXTS
     assert example["language"] in {"c", "python"}
-    assert example.get("needs") in {None, "gpu", "mac", "vllm", "cpu-build", "no-driver"}
+    assert example.get("needs") in {None, *error_docs.NEEDS, "cpu-build", "no-driver"}
     assert example["failing"] != example["fixed"]
     for key in ("failing", "fixed", "guard"):
         assert example[key].strip()
@@ -82,10 +83,18 @@ def test_reference_page_is_current():
 
 def python_examples():
     on_mac = pytest.mark.skipif(sys.platform != "darwin", reason="needs a Mac with Metal")
+    has_mlx_cuda = any(each.name.startswith("mlx-cuda") for each in distributions())
+    with_mlx_cuda = pytest.mark.skipif(not has_mlx_cuda, reason="needs MLX's CUDA build")
+    needs = {
+        None: [],
+        "gpu": [pytest.mark.gpu],
+        "mac": [on_mac],
+        "mlx-cuda": [pytest.mark.gpu, with_mlx_cuda],
+    }
     for record in RECORDS:
         example = record["example"]
         if example["language"] == "python" and example.get("needs") != "vllm":
-            marks = {None: [], "gpu": [pytest.mark.gpu], "mac": [on_mac]}[example.get("needs")]
+            marks = needs[example.get("needs")]
             if "untestable" in example:
                 marks = [pytest.mark.skip(reason=example["untestable"])]
             yield pytest.param(record, marks=marks, id=record["name"])
