@@ -172,6 +172,9 @@ static void check_listed_rows_get_the_producer_that_follows_the_list(void) {
             if (tmm_cuda_weight_access(&p) != TMM_ACCESS_ROWS) continue;
             const tmm_cuda_schedule s = chosen(&p, &gpus[H100]);
             CHECK(s.family == TMM_FAMILY_WGMMA && s.tokens >= TMM_WIDE_TOKENS && s.sharers == 1);
+            const tmm_cuda_layout layout = tmm_cuda_weight_layout(&p);
+            const tmm_block_layout block = tmm_cuda_block_layout(&s, &layout, p.m);
+            CHECK(s.lists_x && block.mailboxes >= block.ring_barriers + 3 * 8 * s.stages);
         }
     }
 }

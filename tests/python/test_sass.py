@@ -71,12 +71,19 @@ class Kernel(NamedTuple):
     overwritten: list
     releases_early: bool
     has_odd_descriptor: bool
+    fences_copies: bool
 
 
 def has_odd_descriptor(code):
     """A descriptor is a pair of registers, so an odd one makes the instruction illegal."""
     copies = (each.operands for each in code if each.opcode.startswith("LDGSTS"))
     return any(re.search(r"desc\[UR\d*[13579]\]", operands[1]) for operands in copies)
+
+
+def fences_copies(code):
+    """Whether a fence for wgmma follows a barrier, rather than the thread's own stores."""
+    found = starting((each.opcode for each in code), "SYNCS", "STS", "MEMBAR", "FENCE")
+    return "TRYWAIT MEMBAR.ALL.CTA FENCE.VIEW.ASYNC" in " ".join(found)
 
 
 def study(path):
@@ -90,6 +97,7 @@ def study(path):
             overwritten_fragments(code) if has(code, "HGMMA") else [],
             any(map(releases_ahead_of_its_loads, sass.main_loops(code))),
             has_odd_descriptor(code),
+            fences_copies(code),
         )
         for (architecture, name), code in sass.disassemble(path).items()
     ]
@@ -159,6 +167,12 @@ def test_no_bias_or_residual_is_loaded_before_the_wait(dependent):
 
 def test_fragments_stay_put_until_their_wgmma_has_ended(kernels):
     assert not [kernel[:2] for kernel in kernels if kernel.overwritten]
+
+
+def test_listed_rows_are_fenced_before_wgmma_reads_them(kernels):
+    for kernel in kernels:
+        if "wgmma_kernel" in kernel.name:
+            assert kernel.fences_copies == bool(starting(kernel.opcodes, "LDGSTS")), kernel[:2]
 
 
 def test_no_stage_is_handed_back_while_it_is_being_read(kernels):

@@ -200,23 +200,23 @@ static bool can_list_x(const tmm_experts_problem *p) {
            p->x.row_stride >= 0 && p->x.row_stride <= INT32_MAX;
 }
 
-static tmm_status multiply_groups(const pass *self, const tmm_stacked_layer *layer,
-                                  const tmm_sorting *sorting, tmm_operand x, tmm_operand out,
-                                  tmm_error *err) {
-    const tmm_experts_problem *p = &self->problem;
+static tmm_problem grouped_problem(const tmm_experts_problem *p, const tmm_stacked_layer *layer,
+                                   const tmm_sorting *sorting, tmm_operand x, tmm_operand out) {
     tmm_problem dense = dense_problem(p, layer);
     dense.batch = sorting->group_count;
     dense.m = sorting->group_rows;
     dense.x = x;
     dense.out = out;
-    dense.groups = (tmm_row_groups){sorting->groups, p->experts, p->tokens * p->top_k,
-                                    layer == &p->up ? sorting->tokens : NULL};
-    /* An x that had to be gathered gets the same tactic, and so the same bits. */
-    tmm_problem modelled = dense;
-    if (layer == &p->up && gains_by_listing(self)) modelled.groups.listed_rows = sorting->rows;
+    dense.groups = (tmm_row_groups){sorting->groups, p->experts, p->tokens * p->top_k, NULL};
+    return dense;
+}
+
+/* With the best tactic for `modelled`. */
+static tmm_status multiply_groups(const pass *self, const tmm_problem *dense,
+                                  const tmm_problem *modelled, tmm_error *err) {
     const tmm_backend *backend = tmm_cuda_backend();
-    return backend->multiply(tmm_modelled_tactic(backend, &modelled, self->info), &dense,
-                             self->info, p->stream, err);
+    return backend->multiply(tmm_modelled_tactic(backend, modelled, self->info), dense, self->info,
+                             self->problem.stream, err);
 }
 
 /* Half as many rows again as an expert gets on average, so that most have one group. A group's
@@ -234,9 +234,10 @@ static tmm_status run_sorted(const pass *self, tmm_error *err) {
     const tmm_experts_problem *p = &self->problem;
     const int64_t pairs = p->tokens * p->top_k;
     const int32_t group_rows = rows_of_a_group(p);
-    const bool in_place = gains_by_listing(self) && can_list_x(p);
-    const tmm_sorting sorting = {section(self, self->sections.rows),
-                                 in_place ? section(self, self->sections.sums) : NULL,
+    const bool prefers_list = gains_by_listing(self);
+    const bool in_place = prefers_list && can_list_x(p);
+    int32_t *list = section(self, self->sections.sums);
+    const tmm_sorting sorting = {section(self, self->sections.rows), in_place ? list : NULL,
                                  section(self, self->sections.groups),
                                  (int32_t)most_groups(p, pairs, group_rows), group_rows};
     const tmm_gathering gathering = {
@@ -249,10 +250,16 @@ static tmm_status run_sorted(const pass *self, tmm_error *err) {
                                 sorting.rows};
     const tmm_operand x = {gathering.target.data, p->x.dtype, 0, row_bytes(p->up.k) / 2, 1};
     const tmm_operand out = {sums.data, TMM_F32, 0, sums.row_floats, 1};
+    const tmm_problem gathered = grouped_problem(p, &p->up, &sorting, x, hidden_of(self));
+    tmm_problem listed = grouped_problem(p, &p->up, &sorting, p->x, hidden_of(self));
+    listed.groups.listed_rows = list;
+    const tmm_problem down = grouped_problem(p, &p->down, &sorting, hidden_of(self), out);
     TMM_TRY(tmm_cuda_launch_sort(p, &sorting, self->info, err));
     if (!in_place) TMM_TRY(tmm_cuda_launch_gather(p, &gathering, self->info, err));
-    TMM_TRY(multiply_groups(self, &p->up, &sorting, in_place ? p->x : x, hidden_of(self), err));
-    TMM_TRY(multiply_groups(self, &p->down, &sorting, hidden_of(self), out, err));
+    /* An x that had to be gathered gets the same tactic, and so the same bits. */
+    TMM_TRY(multiply_groups(self, in_place ? &listed : &gathered,
+                            prefers_list ? &listed : &gathered, err));
+    TMM_TRY(multiply_groups(self, &down, &down, err));
     return tmm_cuda_launch_combine(p, &sums, self->info, err);
 }
 

@@ -107,8 +107,9 @@ static tmm_block_layout ring_block(const tmm_cuda_schedule *s, const tmm_cuda_la
     const bool mail_in_ring = tmm_meets_at_end(s->family, s->tokens) && s->splits == 1;
     const int32_t late_bytes = reused_bytes + (mail_in_ring ? owned_panels(s) * mail_bytes : 0);
     block.ring_barriers = ring_bytes > late_bytes ? ring_bytes : late_bytes;
-    add_mailboxes(&block, block.ring_barriers + 2 * s->stages * BARRIER_BYTES, owned_panels(s),
-                  mail_in_ring ? 0 : mail_bytes);
+    const int32_t barrier_bytes = (s->lists_x ? 3 : 2) * s->stages * BARRIER_BYTES;
+    add_mailboxes(&block, block.ring_barriers + (int32_t)tmm_round_up(barrier_bytes, 16),
+                  owned_panels(s), mail_in_ring ? 0 : mail_bytes);
     if (mail_in_ring) block.mailboxes = reused_bytes;
     /* A warpgroup reads four plain panels in place, even where the last stage has fewer. */
     const int32_t read_bytes = ring_bytes + (-s->panels & 3) * TMM_WIDE_UNIT_BYTES;

@@ -101,6 +101,7 @@ typedef struct tmm_cuda_schedule {
     int32_t sharers; /* wgmma: blocks of a cluster, with different rows, that fetch x once. */
     int32_t stages;  /* Chunks in a ring. mma has a ring for each slice. */
     bool fuses_norm; /* x then lies beside the ring (ring/normed_x.cuh). */
+    bool lists_x;    /* A stage then has a third barrier (ring/listed_x.cuh). */
 } tmm_cuda_schedule;
 
 /* A ring's slice has a warp for each panel. wgmma and the staged store need whole warpgroups. */

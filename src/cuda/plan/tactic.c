@@ -92,7 +92,8 @@ bool tmm_cuda_schedule_tactic(tmm_cuda_schedule *s, const tmm_cuda_tactic *t, co
         .tokens = smaller(t->most_tokens, tmm_most_tokens(t->family, layout.encoding)),
         .splits = t->splits,
         .slices = t->slices,
-        .sharers = 1};
+        .sharers = 1,
+        .lists_x = p->groups.listed_rows != NULL};
     const int32_t fewest_tokens = p->groups.table ? TMM_WIDE_TOKENS : TMM_GROUP;
     if (s->tokens < fewest_tokens || !has_room(*s, &layout, info)) return false;
     while (s->tokens > fewest_tokens && s->tokens / 2 >= p->m) s->tokens /= 2;

@@ -52,6 +52,7 @@ TMM_DEVICE void run_ring(const Arguments &a, const CUtensorMap &x_map,
             if (s > 0 || !by_tma)
                 init_barrier(ring.full(s), BlockRing::arrivals(a) * (by_tma ? 1 : 32 * producers));
             init_barrier(ring.empty(s), slice_warps * Walk<BlockRing>::arrivals_a_warp(a));
+            if (BlockRing::lists_x(a)) init_barrier(ring.landed(s), 32);
         }
         publish_barriers();
     }

@@ -2,7 +2,7 @@
 // follow a table, so the warp copies with cp.async, and saves writing the rows out beforehand.
 #pragma once
 
-#include "cuda/ring/ring.cuh"
+#include "cuda/ring/async_producers.cuh"
 
 namespace tmm {
 
@@ -46,24 +46,38 @@ struct ListedRows {
     }
 };
 
-// The PTX manual asks for a proxy fence between these copies and wgmma. Like CUTLASS's cp.async
-// loop for Hopper, this has none: the warp would wait for its copies, and lose most of the gain.
 template <typename Ring>
 TMM_DEVICE void copy_listed_x(const Arguments &a, const Tile &tile, Ring ring) {
-    if (in_cluster(a)) cluster_wait();
     wait_for_previous_kernel();
     const ListedRows<Ring> x(a, tile);
-#pragma unroll 1
-    for (int i = 0; i < tile.chunks; i++, ring.advance()) {
-        const int first_line = (tile.first_chunk + i) * Ring::LINES;
-        if (i >= ring.stages) ring.wait_until_empty();
+    copy_chunks(a, tile, ring, [&](int chunk) {
 #pragma unroll 1
         for (int line = 0; line < Ring::LINES; line++)
-            x.fetch(ring.x() + line * Ring::LINE_BYTES, first_line + line);
-        arrive_after_copies(ring.full(ring.stage));
-    }
-    commit_copies();
-    wait_for_copies<0>();
+            x.fetch(ring.x() + line * Ring::LINE_BYTES, chunk * Ring::LINES + line);
+    });
 }
+
+// wgmma may read the copies only after a fence. In the warp that copies, that would wait for all
+// later stages too, and in the consumers it would put a branch into every dense layer's loop. So
+// the producer of the weights sees each stage land, fences, and arrives in x's place.
+template <typename Ring>
+struct ListedXRelay {
+    Ring ring;
+    const int chunks;
+    int passed = 0;
+
+    TMM_DEVICE ListedXRelay(Ring start, const Tile &tile) : ring(start), chunks(tile.chunks) {
+        ring.stage = 0;
+    }
+
+    TMM_DEVICE void pass_on(int count) {
+#pragma unroll 1
+        for (const int end = min(passed + count, chunks); passed < end; passed++, ring.advance()) {
+            wait_for_phase(ring.landed(ring.stage), ring.parity);
+            show_stores_to_wgmma();
+            arrive(ring.full(ring.stage));
+        }
+    }
+};
 
 } // namespace tmm

@@ -37,19 +37,18 @@ struct Ring {
     }
 
     static constexpr bool MAY_LIST_X = WGMMA && WIDE;
+    static TMM_DEVICE bool lists_x(const Arguments &a) { return MAY_LIST_X && a.schedule.lists_x; }
 
     static TMM_DEVICE bool fuses_norm(const Arguments &a) {
         return MAY_FUSE_NORM && a.schedule.fuses_norm;
     }
 
-    // What fills a stage by TMA: one arrival for each operand, but one for each lane of a listed x.
-    static TMM_DEVICE int arrivals(const Arguments &a) {
-        return MAY_LIST_X && a.x_access == TMM_ACCESS_LISTED ? 1 + 32
-                                                             : TMM_RING_OPERANDS - fuses_norm(a);
-    }
+    static TMM_DEVICE int arrivals(const Arguments &a) { return TMM_RING_OPERANDS - fuses_norm(a); }
 
     TMM_DEVICE uint32_t full(int s) const { return barriers + 16 * s; }
     TMM_DEVICE uint32_t empty(int s) const { return barriers + 16 * s + 8; }
+    // Only for a listed x (listed_x.cuh).
+    TMM_DEVICE uint32_t landed(int s) const { return barriers + 16 * stages + 8 * s; }
     TMM_DEVICE char *x() const { return shared + stage * X_BYTES; }
     TMM_DEVICE char *weights() const { return first_weights + stage * weight_bytes; }
     TMM_DEVICE void wait_until_full() const { wait_for_phase(full(stage), parity); }

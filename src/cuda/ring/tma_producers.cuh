@@ -138,7 +138,15 @@ TMM_DEVICE void produce_weights(const WeightSource<Ring::ENCODING> &source, Ring
     }
     __syncwarp();
     if (in_cluster(a)) cluster_wait();
-    if (elect_one()) refill(ring, chunks, request);
+    if (!elect_one()) return;
+    if (!Ring::lists_x(a)) return refill(ring, chunks, request);
+
+    // A slice hands a stage back only once it has its next one, so the relay has to be that far
+    // ahead. One more keeps it out of the consumers' way, if the ring is deep enough.
+    ListedXRelay<Ring> relay(ring, source.tile);
+    relay.pass_on(min(a.schedule.slices + 2, ring.stages));
+    refill(ring, chunks, [&](int i) { request(i), relay.pass_on(1); });
+    relay.pass_on(chunks);
 }
 
 // The slow path, for an x that the TMA cannot read. Such a block has no sharers.
@@ -165,7 +173,7 @@ TMM_DEVICE void produce_x(const Arguments &a, const Tile &tile, const CUtensorMa
     if (in_cluster(a)) cluster_arrive();
     if (a.x_access != TMM_ACCESS_ROWS) {
         if constexpr (Ring::MAY_LIST_X) {
-            if (a.x_access == TMM_ACCESS_LISTED) return copy_listed_x(a, tile, ring);
+            if (Ring::lists_x(a)) return copy_listed_x(a, tile, ring);
         }
         return gather_x(a, tile, ring);
     }
