@@ -7,10 +7,13 @@ import tempfile
 from pathlib import Path
 
 
-def build(folder, capability):
-    """The library holds PTX too, so it also runs under CUDA_FORCE_PTX_JIT."""
+def build(folder):
+    """For the real GPU, whatever THINMM_GPU_PATH makes of it, and with PTX for a forced JIT."""
+    import torch
+
+    major, minor = torch.cuda.get_device_capability()
     library, source = Path(folder, "neighbours.so"), Path(__file__).with_suffix(".cu")
-    options = [f"-arch=sm_{capability}", "-shared", "-Xcompiler=-fPIC"]
+    options = [f"-arch=sm_{major}{minor}", "-shared", "-Xcompiler=-fPIC"]
     subprocess.run(["nvcc", *options, "-o", library, source], check=True)
     return library
 
@@ -31,11 +34,8 @@ def load(library):
 
 @functools.cache
 def _copy_for_torch():
-    import torch
-
-    major, minor = torch.cuda.get_device_capability()
     with tempfile.TemporaryDirectory() as folder:
-        copy = load(build(folder, 10 * major + minor))
+        copy = load(build(folder))
     copy(0, 0, 0, False, 0)  # Loading a kernel may wait for the device, which would hide a race.
     return copy
 

@@ -7,13 +7,12 @@ from pathlib import Path
 
 import neighbours
 import pytest
-import thinmm
 
 
 @pytest.mark.gpu
 def test_the_ptx_is_right_and_waits_for_a_late_writer(tmp_path):
     pytest.importorskip("cupy")
-    library = neighbours.build(tmp_path, thinmm.devices()[1].capability)
+    library = neighbours.build(tmp_path)
     program = subprocess.run(
         [sys.executable, Path(__file__).with_name("from_ptx.py"), library],
         env={**os.environ, "CUDA_FORCE_PTX_JIT": "1"},
