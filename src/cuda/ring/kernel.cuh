@@ -49,8 +49,7 @@ TMM_DEVICE void run_ring(const Arguments &a, const CUtensorMap &x_map,
     } else if (elect_one()) { // A warp initialises one barrier at a time, so they share the work.
 #pragma unroll 1
         for (int s = warp; s < ring.stages; s += consumers) {
-            if (s > 0 || !by_tma)
-                init_barrier(ring.full(s), BlockRing::arrivals(a) * (by_tma ? 1 : 32 * producers));
+            if (s > 0 || !by_tma) init_barrier(ring.full(s), BlockRing::arrivals(a, by_tma));
             init_barrier(ring.empty(s), slice_warps * Walk<BlockRing>::arrivals_a_warp(a));
             if (BlockRing::lists_x(a)) init_barrier(ring.landed(s), 32);
         }

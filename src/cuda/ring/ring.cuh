@@ -43,7 +43,12 @@ struct Ring {
         return MAY_FUSE_NORM && a.schedule.fuses_norm;
     }
 
-    static TMM_DEVICE int arrivals(const Arguments &a) { return TMM_RING_OPERANDS - fuses_norm(a); }
+    // What fills a stage: one arrival for a TMA's bytes, and one for each lane that brings its own.
+    static TMM_DEVICE int arrivals(const Arguments &a, bool by_tma) {
+        const int operands = TMM_RING_OPERANDS - fuses_norm(a);
+        if (!by_tma) return operands * 32 * tmm_producers(TMM_FAMILY_ASYNC);
+        return a.x_access == TMM_ACCESS_ELEMENTS ? 1 + 32 : operands;
+    }
 
     TMM_DEVICE uint32_t full(int s) const { return barriers + 16 * s; }
     TMM_DEVICE uint32_t empty(int s) const { return barriers + 16 * s + 8; }

@@ -77,7 +77,7 @@ struct WeightSource {
 template <typename Ring>
 TMM_DEVICE void request_first_weights(const WeightSource<Ring::ENCODING> &source,
                                       const Ring &ring) {
-    if (elect_one()) init_barrier(ring.full(0), Ring::arrivals(source.a));
+    if (elect_one()) init_barrier(ring.full(0), Ring::arrivals(source.a, true));
     publish_barriers();
     __syncwarp();
     if (!elect_one()) return;
@@ -163,8 +163,8 @@ TMM_DEVICE void gather_x(const Arguments &a, const Tile &tile, Ring ring) {
                         tile.tokens, (tile.first_chunk + i) * Ring::LINES + line, a.k);
         }
         show_stores_to_wgmma();
-        __syncwarp();
-        if (elect_one()) arrive(ring.full(ring.stage));
+        // By every lane, since racecheck does not follow one that speaks for all.
+        arrive(ring.full(ring.stage));
     }
 }
 
