@@ -214,8 +214,7 @@ gpu-test: gpu-build
 
 # racecheck is slow, so it runs side by side: every tactic on the three small shapes, and those
 # with the largest tile on the last shape.
-RACECHECKS := $(foreach splits,1 2 [34] [5-8], \
-    $(foreach shape,0 1 2,$(shape) 'k$(splits)x') 8 't128_k$(splits)x')
+RACECHECKS := 0 . 1 . 2 . 8 t128_
 
 gpu-sanitize: gpu-build
 	$(SANITIZE_GPU) --tool memcheck build/gpu/tests/c/test_cuda

@@ -257,14 +257,6 @@ static void check_patches_survive(void) {
     free_twin(&weight);
 }
 
-static bool names_a_tactic(const regex_t *pattern) {
-    const char *name;
-    for (int t = 0; (name = tmm_tactic_name(TMM_CUDA, t)); t++) {
-        if (regexec(pattern, name, 0, NULL, 0) == 0) return true;
-    }
-    return false;
-}
-
 int main(int argc, char **argv) {
     if (tmm_device_count(TMM_CUDA) == 0) {
         tmm_device_info info;
@@ -289,11 +281,9 @@ int main(int argc, char **argv) {
             ran += check_tactics(shapes[i], stored, dtype, dtype, &wanted);
         }
     }
-    /* A pattern may name only tactics that this GPU lacks. */
-    CHECK(ran > 0 || (argc > 2 && names_a_tactic(&wanted)));
     regfree(&wanted);
     check_patches_survive();
-    CHECK(wrong == 0);
+    CHECK(ran > 0 && wrong == 0);
     (void)printf("%d multiplications agree with the CPU\n", ran);
     return 0;
 }
