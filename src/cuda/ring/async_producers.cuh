@@ -7,16 +7,18 @@
 
 namespace tmm {
 
-// Calls copy(chunk) for each of the tile's chunks, once its stage is empty. For wgmma, a stage is
-// not yet full when they have landed (listed_x.cuh).
-template <typename Ring, typename Copy>
+// The barrier of a stage at which its copies arrive.
+enum class Arrival { FULL, LANDED };
+
+// Calls copy(chunk) for each of the tile's chunks, once its stage is empty.
+template <Arrival AT = Arrival::FULL, typename Ring, typename Copy>
 TMM_DEVICE void copy_chunks(const Arguments &a, const Tile &tile, Ring &ring, Copy copy) {
     if (in_cluster(a)) cluster_wait();
 #pragma unroll 1
     for (int i = 0; i < tile.chunks; i++, ring.advance()) {
         if (i >= ring.stages) ring.wait_until_empty();
         copy(tile.first_chunk + i);
-        arrive_after_copies(Ring::MAY_LIST_X ? ring.landed(ring.stage) : ring.full(ring.stage));
+        arrive_after_copies(AT == Arrival::FULL ? ring.full(ring.stage) : ring.landed(ring.stage));
     }
     commit_copies();
     wait_for_copies<0>();

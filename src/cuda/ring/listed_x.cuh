@@ -50,7 +50,7 @@ template <typename Ring>
 TMM_DEVICE void copy_listed_x(const Arguments &a, const Tile &tile, Ring ring) {
     wait_for_previous_kernel();
     const ListedRows<Ring> x(a, tile);
-    copy_chunks(a, tile, ring, [&](int chunk) {
+    copy_chunks<Arrival::LANDED>(a, tile, ring, [&](int chunk) {
 #pragma unroll 1
         for (int line = 0; line < Ring::LINES; line++)
             x.fetch(ring.x() + line * Ring::LINE_BYTES, chunk * Ring::LINES + line);
